@@ -1,0 +1,1 @@
+"""Run one neural network across CPU, GPU and NPU."""

@@ -1,0 +1,1 @@
+"""Load, check, fold and cut ONNX models."""

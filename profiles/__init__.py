@@ -1,0 +1,1 @@
+"""Measures, estimates and stores costs."""

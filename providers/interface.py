@@ -1,0 +1,197 @@
+"""What a provider implements, and the plain data that it exchanges with the layers above."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from trivium.graph.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from trivium.graph.model import Model, ValueType
+
+Kind = Literal["cpu", "gpu", "npu"]
+KINDS: tuple[Kind, ...] = ("cpu", "gpu", "npu")
+Precision = Literal["f32", "bf16", "f16"]
+
+HOST = "host"
+"""The memory space of numpy arrays, which all CPU engines share."""
+
+
+@dataclass(frozen=True)
+class Device:
+    """One engine on one piece of hardware."""
+
+    id: str
+    kind: Kind
+    provider: str
+    name: str = ""
+    emulated: bool = False
+    """A stand-in: it runs the real code path on the CPU and says nothing about the real thing's speed."""
+    space: str = HOST
+    """Where its tensors live. A device outside `HOST` takes static shapes only."""
+    hardware: str = "cpu"
+    """Devices with the same value compete for the same silicon. A stand-in's is `"cpu"`."""
+    integrated: bool = False
+    memory: int | None = None
+    """Bytes available for weights and tensors, if limited and known."""
+    precisions: tuple[Precision, ...] = ("f32",)
+    """What it can compute float32 operations in, most exact first."""
+    role: Literal["engine", "reference", "last-resort"] = "engine"
+    engine_version: str = ""
+    driver: str = ""
+
+    @property
+    def label(self) -> str:
+        """The id as reports show it."""
+        return f"{self.id} (emulated)" if self.emulated else self.id
+
+
+@dataclass(frozen=True)
+class Missing:
+    """A device or engine that this machine lacks."""
+
+    what: str
+    cause: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How an engine compiles one subgraph. The defaults are the engine's own at full precision."""
+
+    precision: Precision | None = None
+    """`None` is the first of the device's precisions."""
+    threads: int | None = None
+    concurrency: int = 1
+    """How many requests will be in flight at once. Above 1, the engine should favour throughput."""
+    options: tuple[tuple[str, str], ...] = ()
+    """Choices that only the provider understands, as `Provider.variants` offers them."""
+
+
+class Store(Protocol):
+    """Bytes remembered between processes. Any entry may vanish; none comes back damaged."""
+
+    def get(self, kind: str, key: str) -> bytes | None: ...
+
+    def put(self, kind: str, key: str, data: bytes) -> None: ...
+
+
+@dataclass(frozen=True)
+class Effort:
+    """What a compile may spend, and where it may remember what it learns."""
+
+    tuning_seconds: float = 0.0
+    """Time for the provider's own search, such as timing kernel variants."""
+    store: Store | None = None
+    key: str | None = None
+    """Identifies the subgraph with its weights. Set only where keeping a compiled blob is worthwhile;
+    the provider adds the settings and its own versions."""
+
+
+class Buffer(Protocol):
+    """A tensor of a static type in a memory space other than the host's."""
+
+    @property
+    def type(self) -> ValueType: ...
+
+
+class Memory(ABC):
+    """A memory space. Uploads, launches and downloads take effect in the order of the calls."""
+
+    @abstractmethod
+    def allocate(self, type: ValueType) -> Buffer:
+        """A zeroed buffer, freed when the last reference goes."""
+
+    @abstractmethod
+    def upload(self, array: np.ndarray, buffer: Any) -> None:
+        """Copy an array of the buffer's type, with any strides. The array may change once this returns."""
+
+    @abstractmethod
+    def download(self, buffer: Any) -> np.ndarray:
+        """Wait for the work that writes the buffer, and return a fresh C-ordered array."""
+
+    def synchronize(self) -> None:  # noqa: B027 - spaces whose launches block have nothing to wait for
+        """Wait for all work launched so far."""
+
+
+class Launch(ABC):
+    """A subgraph bound to its buffers. One thread calls it at a time."""
+
+    @abstractmethod
+    def __call__(self) -> None:
+        """Start the work. It may still be running when this returns."""
+
+    def record(self, encoder: Any) -> None:
+        """Add the work to the caller's command encoder instead of starting it."""
+        raise UnsupportedError("this device cannot record into a command encoder. Use devices=['wgpu'].")
+
+
+class HostExecutable(ABC):
+    """A subgraph compiled for a device in the `HOST` space. Dropping it frees it."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Map the model's inputs to its outputs, both by position. Safe from many threads.
+
+        Input arrays are C-ordered, may be read-only and are never changed. Output arrays are plain,
+        writable, C-ordered and share memory with nothing. A sequence is a list; an absent optional is `None`.
+        """
+
+
+class DeviceExecutable(ABC):
+    """A subgraph compiled for a device with its own memory space, weights already there."""
+
+    @abstractmethod
+    def bind(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Launch:
+        """Prepare to run from and into these buffers, by position.
+
+        Input buffers may repeat and are never changed; each output buffer is distinct from all others.
+        Different launches of one executable may be called from different threads.
+        """
+
+
+Executable = HostExecutable | DeviceExecutable
+
+
+class Provider(ABC):
+    """An engine. Constructing one is cheap, and imports nothing heavy.
+
+    No engine exception leaves a provider: what cannot be compiled raises `UnsupportedError`, values that
+    an operation rejects raise `DataError`, and device loss or lack of memory raises `DeviceError`.
+    """
+
+    name: str
+
+    @abstractmethod
+    def devices(self, emulate: bool) -> Sequence[Device | Missing]:
+        """What is here and what is not. Stand-ins are listed only with `emulate`."""
+
+    @abstractmethod
+    def support(self, device: Device, model: Model) -> Mapping[str, str]:
+        """Why the device cannot run an operation exactly, by operation name. It runs all the others."""
+
+    @abstractmethod
+    def compile(self, device: Device, model: Model, settings: Settings, effort: Effort) -> Executable:
+        """Compile supported operations. Each output is distinct, and is written by one of them."""
+
+    def memory(self, device: Device) -> Memory:
+        """The device's memory space. Needed only for devices outside `HOST`."""
+        raise NotImplementedError(f"{device.id} has no memory space of its own")
+
+    def variants(self, device: Device, model: Model) -> Sequence[Settings]:
+        """Full-precision settings, other than the default, that are worth racing on this model."""
+        return ()
+
+    def time_operations(
+        self, device: Device, model: Model, settings: Settings, inputs: Sequence[Any]
+    ) -> Mapping[str, float] | None:
+        """Seconds by operation name from the engine's own timers, on host inputs; `None` if it has none.
+
+        An operation that was fused into another is absent.
+        """
+        return None

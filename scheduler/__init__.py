@@ -1,0 +1,1 @@
+"""Runs plans: order, transfers, buffer lifetimes, overlap and failover."""

@@ -1,0 +1,1 @@
+"""Model in, trusted plan out: profile, partition, verify, race, cache."""
