@@ -44,6 +44,8 @@ class Device:
     role: Literal["engine", "reference", "last-resort"] = "engine"
     engine_version: str = ""
     driver: str = ""
+    capabilities: tuple[tuple[str, str], ...] = ()
+    """Features and limits that only its provider reads, so that support can be judged without the device."""
 
     @property
     def label(self) -> str:
@@ -173,7 +175,10 @@ class Provider(ABC):
 
     @abstractmethod
     def support(self, device: Device, model: Model) -> Mapping[str, str]:
-        """Why the device cannot run an operation exactly, by operation name. It runs all the others."""
+        """Why the device cannot run an operation exactly, by operation name. It runs all the others.
+
+        The device may come from another machine's profile: then the answer rests on its description.
+        """
 
     @abstractmethod
     def compile(self, device: Device, model: Model, settings: Settings, effort: Effort) -> Executable:
