@@ -1,0 +1,53 @@
+"""The saved forms of `Device` and `Settings`. They change only with the versions of the files that hold them."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from trivium.providers.interface import Device, Settings
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+Name = Annotated[str, msgspec.Meta(min_length=1)]
+_Precision = Literal["f32", "bf16", "f16"]
+
+
+class DeviceRecord(msgspec.Struct, frozen=True):
+    id: Name
+    kind: Literal["cpu", "gpu", "npu"]
+    provider: Name
+    name: str = ""
+    emulated: bool = False
+    space: Name = "host"
+    hardware: str = "cpu"
+    integrated: bool = False
+    memory: int | None = None
+    precisions: Annotated[tuple[_Precision, ...], msgspec.Meta(min_length=1)] = ("f32",)
+    role: Literal["engine", "reference", "last-resort"] = "engine"
+    engine_version: str = ""
+    driver: str = ""
+    capabilities: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, device: Device) -> DeviceRecord:
+        fields = {name: getattr(device, name) for name in cls.__struct_fields__}
+        return cls(**{**fields, "capabilities": dict(device.capabilities)})
+
+    def restore(self) -> Device:
+        fields = msgspec.structs.asdict(self)
+        return Device(**{**fields, "capabilities": tuple(sorted(self.capabilities.items()))})
+
+
+class SettingsRecord(msgspec.Struct, frozen=True, omit_defaults=True):
+    precision: _Precision | None = None
+    threads: Count | None = None
+    concurrency: Count = 1
+    options: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, settings: Settings) -> SettingsRecord:
+        return cls(settings.precision, settings.threads, settings.concurrency, dict(settings.options))
+
+    def restore(self) -> Settings:
+        return Settings(self.precision, self.threads, self.concurrency, tuple(sorted(self.options.items())))
