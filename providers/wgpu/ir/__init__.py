@@ -1,0 +1,1 @@
+"""The intermediate form between ONNX operators and WGSL kernels."""

@@ -1,0 +1,285 @@
+"""Writes WGSL: turns nodes into statements, once each, and declares the buffers that they touch."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import ChainMap
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from trivium.providers.wgpu import scalars, storage
+from trivium.providers.wgpu.ir.node import (
+    Index,
+    IndexLike,
+    Node,
+    Refusal,
+    Value,
+    apply,
+    assign,
+    index,
+    named,
+    ravel,
+    substitute,
+    unravel,
+    variable,
+    walk,
+)
+from trivium.providers.wgpu.ir.tensor import Constant, Source, Tensor
+
+MOST_WORKGROUPS = 65535
+"""In one dimension of a dispatch. Every adapter allows this many."""
+MOST_ITERATIONS = 65000
+"""Of all loops in one invocation. Past 65,535, lavapipe leaves loops early and reports nothing."""
+LONGEST_UNROLLED = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One dispatch. Group 0 binds `tensors` in order."""
+
+    name: str
+    text: str
+    tensors: tuple[Tensor, ...]
+    written: frozenset[Tensor]
+    workgroups: tuple[int, int, int]
+    writable: tuple[bool, ...]
+    """Which bindings the text declares `read_write`."""
+
+
+class Shader:
+    """A compute shader under construction. Call `threads` or `workgroups` first, and `finish` last."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._lines: list[str] = []
+        self._declarations: list[str] = []
+        self._known: ChainMap[Any, str] = ChainMap()
+        self._names = itertools.count()
+        self._bindings: dict[Tensor, str] = {}
+        self._written: set[Tensor] = set()
+        self._size, self._grid = 1, (1, 1, 1)
+        self._repeats, self._iterations = 1, 0
+
+    def workgroups(self, shape: Sequence[int], size: int) -> tuple[tuple[Index, ...], Index]:
+        """Launch a workgroup of `size` invocations for each element; gives its indices and the invocation's."""
+        count = math.prod(shape)
+        rows = max(-(-count // MOST_WORKGROUPS), 1)
+        columns = -(-count // rows)
+        self._size, self._grid = size, (columns, rows, 1)
+        if rows > 1:
+            self.line(f"let number = group.y * {columns}u + group.x;")
+            self.line(f"if (number >= {count}u) {{ return; }}")
+        number = self.declare_index("number" if rows > 1 else "group.x", count)
+        return tuple(self.pin(each) for each in unravel(number, shape)), self.declare_index("lane", size)
+
+    def threads(self, shape: Sequence[int], size: int = 64) -> tuple[Index, ...]:
+        """Launch an invocation for each element of a shape, and give its indices."""
+        count = math.prod(shape)
+        (group,), lane = self.workgroups([-(-count // size)], size)
+        self.leave_unless(group * size + lane < count)
+        return unravel(self.declare_index(self.text(group * size + lane), count), shape)
+
+    def leave_unless(self, condition: Value) -> None:
+        if condition.operator != "constant":
+            self.line(f"if (!{self.text(condition)}) {{ return; }}")
+
+    def declare_index(self, text: str, extent: int) -> Index:
+        """The index for a `u32` that is known to be in `range(extent)`."""
+        result = variable(extent)
+        if extent > 1:
+            self._known[result] = text
+        return result
+
+    def pin(self, number: Index) -> Index:
+        """Compute an index here, and hide how from the simplifier."""
+        if number.low == number.high or number.operator == "variable":
+            return number
+        return self.declare_index(self.text(number - number.low), number.high - number.low + 1) + number.low
+
+    def line(self, statement: str) -> None:
+        self._lines.append("  " * len(self._known.maps) + statement)
+
+    @contextmanager
+    def block(self, header: str) -> Generator[None]:
+        self.line(f"{header} {{")
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+        self.line("}")
+
+    @contextmanager
+    def when(self, condition: Value) -> Generator[None]:
+        if condition.operator == "constant" and condition.number:
+            yield
+        else:
+            with self.block(f"if ({self.text(condition)})"):
+                yield
+
+    @contextmanager
+    def loop(self, extent: int) -> Generator[Index]:
+        if extent == 1:
+            yield index(0)
+            return
+        name, repeats = self._fresh("k"), self._repeats
+        self._iterations += repeats * (extent + 1)
+        self._repeats *= extent
+        with self.block(f"for (var {name} = 0u; {name} < {extent}u; {name}++)"):
+            yield self.declare_index(name, extent)
+        self._repeats = repeats
+
+    @contextmanager
+    def loops(self, extents: Sequence[int]) -> Generator[tuple[Index, ...]]:
+        if not extents:
+            yield ()
+            return
+        with self.loop(extents[0]) as first, self.loops(extents[1:]) as rest:
+            yield (first, *rest)
+
+    def variable(self, initial: Value) -> Variable:
+        name = self._fresh("a")
+        self.line(f"var {name}: {storage.register(initial.dtype)} = {self.text(initial)};")
+        return Variable(self, name, initial.dtype)
+
+    def let(self, text: str, dtype: Any) -> Value:
+        """The value of some WGSL, as it is at this point."""
+        name = self._fresh("v")
+        self.line(f"let {name} = {text};")
+        return named(name, dtype)
+
+    def workgroup_array(self, element: str, length: int) -> str:
+        name = self._fresh("tile")
+        self._declarations.append(f"var<workgroup> {name}: array<{element}, {length}>;")
+        return name
+
+    def read(self, tensor: Tensor, indices: Sequence[IndexLike]) -> Value:
+        """An element, as it is at this point, of a tensor that this shader also writes."""
+        position = self.text(ravel(indices, tensor.shape))
+        return self.let(storage.load(tensor.dtype, self.buffer(tensor), position), tensor.dtype)
+
+    def store(self, tensor: Tensor, indices: Sequence[IndexLike], value: Value) -> None:
+        position, text = self.text(ravel(indices, tensor.shape)), self.text(value)
+        self.line(storage.store(tensor.dtype, self.buffer(tensor, written=True), position, text))
+
+    def buffer(self, tensor: Tensor, *, written: bool = False) -> str:
+        """The name of a stored tensor's array."""
+        if written:
+            self._written.add(tensor)
+        return self._bindings.setdefault(tensor, f"buffer{len(self._bindings)}")
+
+    def hoist(self, *nodes: Node) -> None:
+        """Compute now, before a loop, whatever parts of these nodes have all their variables known."""
+        for node in walk(*nodes):
+            if node.operator != "sum" and all(each in self._known for each in node.variables):
+                self.text(node)
+
+    def text(self, node: Any) -> str:
+        """WGSL for a node: a `u32` for an index. Statements that it needs are written first."""
+        text = self._known.get(node)
+        if text is None:
+            text = self._index(node) if isinstance(node, Index) else self._value(node)
+            self._known[node] = text
+        return text
+
+    def _index(self, node: Index) -> str:
+        # Negative indices wrap around, which leaves sums right and makes `within` one comparison.
+        if node.operator == "sum" and (node.offset or not node.arguments):
+            if not node.arguments:
+                return f"{node.offset % 2**32}u"
+            return f"({self.text(node - node.offset)} {'+-'[node.offset < 0]} {abs(node.offset)}u)"
+        first = self.text(node.arguments[0])
+        match node.operator:
+            case "sum":
+                terms = [
+                    f"{'+-'[factor < 0]} {self.text(atom)}" + (f" * {abs(factor)}u" if abs(factor) > 1 else "")
+                    for atom, factor in node.terms.items()
+                ]
+                text = " ".join(terms)[2:] if terms[0][0] == "+" else " ".join(["0u", *terms])
+            case "divide":
+                text = f"{first} / {node.detail}u"
+            case "modulo":
+                text = f"{first} % {node.detail}u"
+            case _:
+                text = f"u32(clamp(i32({first}), 0i, {node.high}i))"
+        name = self._fresh("i")
+        self.line(f"let {name} = {text};")
+        return name
+
+    def _value(self, node: Value) -> str:
+        match node.operator:
+            case "constant":
+                return storage.literal(node.dtype, node.number)
+            case "named":
+                return node.detail
+            case "reduce":
+                return self.text(self._reduce(node))
+            case "load":
+                return self.read(node.detail, node.arguments).detail
+        arguments = [self.text(argument) for argument in node.arguments]
+        match node.operator:
+            case "index":
+                text = f"i32({arguments[0]})"
+            case "within":
+                text = f"{arguments[0]} < {node.detail}u"
+            case "cast":
+                text = scalars.cast(arguments[0], node.arguments[0].dtype, node.dtype)
+            case _:
+                text = scalars.apply(node.operator, [each.dtype for each in node.arguments], arguments)
+        return self.let(text, node.dtype).detail
+
+    def _reduce(self, node: Value) -> Value:
+        """A sequential reduction, whose last axes are unrolled as far as they are short."""
+        (operator, axes), (term, identity) = node.detail, node.arguments
+        extents = [axis.extent for axis in axes]
+        looped = next(n for n in range(len(axes) + 1) if math.prod(extents[n:]) <= LONGEST_UNROLLED)
+        self.hoist(term)
+        total = self.variable(identity) if looped else None
+        with self.loops(extents[:looped]) as outer:
+            result = None if total is None else total.get()
+            for inner in itertools.product(*map(range, extents[looped:])):
+                each = substitute(term, assign(axes, (*outer, *inner)))
+                result = each if result is None else apply(operator, result, each)
+                self.text(result)
+            assert result is not None
+            if total is None:
+                return result
+            total.set(result)
+        return total.get()
+
+    def _fresh(self, prefix: str) -> str:
+        return f"{prefix}{next(self._names)}"
+
+    def finish(self) -> Kernel:
+        if self._iterations > MOST_ITERATIONS:
+            raise Refusal(f"it needs {self._iterations} steps in sequence, and some drivers stop at 65535")
+        # Intermediates share a buffer, which one dispatch cannot bind as both read and read_write.
+        writable = tuple(not isinstance(tensor, Source | Constant) for tensor in self._bindings)
+        head = [
+            f"@group(0) @binding({slot}) var<storage, {'read_write' if write else 'read'}> "
+            f"{name}: {storage.array_type(tensor.dtype, write)};"
+            for slot, ((tensor, name), write) in enumerate(zip(self._bindings.items(), writable, strict=True))
+        ]
+        body = "\n".join(self._lines)
+        entry = (
+            f"@compute @workgroup_size({self._size})\n"
+            "fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) lane: u32) {"
+        )
+        text = "\n".join([f"// {self.name}", *head, *self._declarations, scalars.prelude(body), entry, body, "}\n"])
+        return Kernel(self.name, text, tuple(self._bindings), frozenset(self._written), self._grid, writable)
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A mutable scalar."""
+
+    shader: Shader
+    name: str
+    dtype: Any
+
+    def get(self) -> Value:
+        return self.shader.let(self.name, self.dtype)
+
+    def set(self, value: Value) -> None:
+        self.shader.line(f"{self.name} = {self.shader.text(value)};")
