@@ -71,6 +71,18 @@ def in_fresh_process(script: str | Path, *arguments: object):
     return json.loads(output.splitlines()[-1])
 
 
+def resident(process: psutil.Process | None = None) -> int:
+    """Resident bytes of a process, this one by default, together with its descendants."""
+    process = process or psutil.Process()
+    total = 0
+    # A process that ends while it is being counted holds nothing.
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for member in (process, *process.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += member.memory_info().rss
+    return total
+
+
 def interleave(
     contenders: Mapping[str, Callable[[], object]],
     rounds: int = 9,
