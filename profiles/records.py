@@ -1,4 +1,4 @@
-"""The saved forms of `Device` and `Settings`. They change only with the versions of the files that hold them."""
+"""The saved forms of `Device` and `Settings`, which change only with a new format version."""
 
 from __future__ import annotations
 
