@@ -63,3 +63,5 @@ class Problem:
     links: Mapping[tuple[str, str], Link]
     """By source and target space: both directions between the host and every other space."""
     regions: tuple[Region, ...] = field(default=())
+    uncuttable: frozenset[str] = frozenset()
+    """Tensors of unknown type: the writer and the readers of each must share one subgraph."""

@@ -1,0 +1,139 @@
+"""Prices moving one unit to another device, in time that does not grow with the graph."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right
+from collections import Counter
+
+from trivium.partitioner.memory import Ledger, Memory
+from trivium.partitioner.units import Layout, Units, compact
+
+
+class Mover:
+    """A layout whose units can move between its subgraphs."""
+
+    def __init__(self, units: Units, layout: Layout) -> None:
+        self.units = units
+        self.devices = layout.devices
+        self.subgraph = list(layout.subgraph)
+        self.placement = list(layout.placement)
+        self.sizes = Counter(self.subgraph)
+        self.on_device: list[list[int]] = [[] for _ in units.ids]
+        for index, device in enumerate(layout.devices):
+            self.on_device[device].append(index)
+        self.spread = [Counter(self.subgraph[unit] for unit in fusion.units) for fusion in units.fusions]
+        spaces = len(units.spaces)
+        self.readers_in = [0] * (len(units.writer) * spaces)
+        """How many units read each tensor in each space."""
+        self.needed = list(units.wanted)
+        for unit, device in enumerate(self.placement):
+            space = units.space[device]
+            for tensor in units.reads[unit]:
+                self.readers_in[tensor * spaces + space] += 1
+                self.needed[tensor] |= 1 << space
+
+    def window(self, unit: int) -> tuple[int, int]:
+        """The last subgraph that the unit reads from, and the first that reads from it."""
+        subgraph = self.subgraph
+        low, high = -1, len(self.devices)
+        for other in self.units.predecessors[unit]:
+            if subgraph[other] > low:
+                low = subgraph[other]
+        for other in self.units.successors[unit]:
+            if subgraph[other] < high:
+                high = subgraph[other]
+        return low, high
+
+    def host(self, unit: int, device: int, low: int, high: int) -> int | None:
+        """A subgraph of the device, within the window, that the unit could join."""
+        own = self.on_device[device]
+        first, end = bisect_left(own, low), bisect_right(own, high)
+        if first == end:
+            return None
+        for index in self.units.fusions_of.get(unit, ()):
+            fusion = self.units.fusions[index]
+            if fusion.device == device and fusion.change < 0:
+                rest = self.subgraph[fusion.units[0] if fusion.units[0] != unit else fusion.units[-1]]
+                if low <= rest <= high and self.devices[rest] == device:
+                    return rest
+        return own[first]
+
+    def change(self, unit: int, device: int, target: int | None) -> float:
+        """The change in compute, region timings and copies if the unit joined `target`, or stood alone."""
+        units = self.units
+        current, own = self.placement[unit], self.subgraph[unit]
+        seconds = units.costs[unit][device] - units.costs[unit][current]
+        for index in units.fusions_of.get(unit, ()):
+            fusion, spread = units.fusions[index], self.spread[index]
+            if fusion.device == current and spread[own] == len(fusion.units):
+                seconds -= fusion.change
+            elif (
+                fusion.device == device and (0 if target is None else spread[target]) == len(fusion.units) - 1
+            ):
+                seconds += fusion.change
+        old, new = units.space[current], units.space[device]
+        if old == new:
+            return seconds
+        for tensor in units.writes[unit]:
+            needed = self.needed[tensor]
+            seconds += units.copy_cost(tensor, new, needed) - units.copy_cost(tensor, old, needed)
+        for tensor in units.reads[unit]:
+            before, after = self.needed[tensor], self._needed_after(tensor, old, new)
+            if after != before:
+                source = units.source(tensor, self.placement)
+                seconds += units.copy_cost(tensor, source, after) - units.copy_cost(tensor, source, before)
+        return seconds
+
+    def _needed_after(self, tensor: int, old: int, new: int) -> int:
+        needed = self.needed[tensor]
+        if self.readers_in[tensor * len(self.units.spaces) + old] == 1:
+            needed &= ~(1 << old)
+        return needed | 1 << new | self.units.wanted[tensor]
+
+    def move(self, unit: int, target: int) -> None:
+        units, own = self.units, self.subgraph[unit]
+        old, new = units.space[self.placement[unit]], units.space[self.devices[target]]
+        for tensor in units.reads[unit]:
+            self.needed[tensor] = self._needed_after(tensor, old, new)
+            self.readers_in[tensor * len(units.spaces) + old] -= 1
+            self.readers_in[tensor * len(units.spaces) + new] += 1
+        for counts in (self.sizes, *(self.spread[index] for index in units.fusions_of.get(unit, ()))):
+            counts[own] -= 1
+            counts[target] += 1
+        self.subgraph[unit], self.placement[unit] = target, self.devices[target]
+
+
+def polish(units: Units, memory: Memory, layout: Layout) -> Layout:
+    """Move single units into other subgraphs, which no one order may put beside them, while that pays."""
+    if len(layout.devices) < 2:
+        return layout
+    mover = Mover(units, layout)
+    ledger = Ledger(memory)
+    for unit, device in enumerate(layout.placement if memory.pools else ()):
+        ledger.add(unit, device)
+    pending = list(range(units.count))
+    for _ in range(8 * units.count):
+        if not pending:
+            break
+        unit = pending.pop()
+        low, high = mover.window(unit)
+        if low == high:
+            continue
+        current, own = mover.placement[unit], mover.subgraph[unit]
+        freed = units.launch[current] if mover.sizes[own] == 1 else 0.0
+        offers: list[tuple[float, int, int]] = []
+        for device, cost in enumerate(units.costs[unit]):
+            target = mover.host(unit, device, low, high) if cost < math.inf and device != current else None
+            if target is not None and mover.sizes[target]:
+                offers.append((mover.change(unit, device, target) - freed, device, target))
+        for change, device, target in sorted(offers):
+            if change > -1e-15:
+                break
+            ledger.remove(unit, current)
+            if ledger.add(unit, device):
+                mover.move(unit, target)
+                pending.extend((*units.predecessors[unit], *units.successors[unit][:16]))
+                break
+            ledger.add(unit, current)
+    return compact(mover.subgraph, layout.devices)
