@@ -117,6 +117,20 @@ class Operation:
         )
 
 
+@dataclass(frozen=True)
+class Metadata:
+    """What a model file says about itself. None of it affects results."""
+
+    producer_name: str = ""
+    producer_version: str = ""
+    graph_name: str = ""
+    graph_description: str = ""
+    domain: str = ""
+    description: str = ""
+    version: int = 0
+    custom: Mapping[str, str] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     """A graph with its weights. A subgraph is a `Model` too, and shares its parent's arrays."""
@@ -129,15 +143,27 @@ class Model:
     types: Mapping[str, ValueType] = field(repr=False)
     """Has an entry for every input, constant and operation output."""
     constants: Mapping[str, np.ndarray] = field(repr=False)
-    """Read-only, and possibly memory-mapped at an unaligned address."""
+    """Read-only, and possibly memory-mapped at an unaligned address, or a strided view of another array."""
     opsets: Mapping[str, int]
     """Version by domain; the standard domain is the empty string."""
     custom_operators: Mapping[tuple[str, str], CustomOperator] = field(default_factory=dict, repr=False)
     """Keyed by domain and operator type."""
+    overridable: tuple[str, ...] = ()
+    """Constants that the file also lists as inputs, so that a caller may feed them. Folding empties this."""
+    declared: Mapping[str, ValueType] = field(default_factory=dict, repr=False)
+    """The file's own types for inputs, overridable constants and outputs. Output shapes may be wrong."""
+    metadata: Metadata = field(default_factory=Metadata, repr=False)
+    origins: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """For each operation that stands for part of another, as after a rewrite, the name of that other."""
 
     @cached_property
     def by_name(self) -> Mapping[str, Operation]:
         return {operation.name: operation for operation in self.operations}
+
+    @cached_property
+    def positions(self) -> Mapping[str, int]:
+        """Each operation's index in `operations`, by name."""
+        return {operation.name: index for index, operation in enumerate(self.operations)}
 
     @cached_property
     def producers(self) -> Mapping[str, Operation]:

@@ -1,0 +1,280 @@
+"""Check one operation against its schema, and infer the types of its outputs."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.checker
+import onnx.numpy_helper
+import onnx.shape_inference
+
+from trivium.graph import contrib, limits
+from trivium.graph.custom import CustomOperator
+from trivium.graph.errors import ModelError
+from trivium.graph.model import Model, Operation, ValueType
+from trivium.graph.operators import STANDARD_DOMAINS, bodies, find_schema, nested_graphs
+from trivium.graph.types import DTYPES, UNKNOWN, clear_shapes, element_type, merge, type_proto, value_type
+
+logger = logging.getLogger(__name__)
+
+# onnx's C++ exceptions arrive as its own two classes or, from the standard library, as built-in ones.
+_ONNX_ERRORS = (
+    onnx.checker.ValidationError,
+    onnx.shape_inference.InferenceError,
+    RuntimeError,
+    ValueError,
+    IndexError,
+    OverflowError,
+    MemoryError,
+)
+# Common operators whose shapes depend on no operand's values. Leaving the values out lets answers be reused.
+_SHAPED_BY_SHAPES = frozenset(
+    "Add Cast Concat Conv Div Equal Gather Gemm Identity MatMul Mul Pow Shape Sub Transpose Where".split()
+)
+_REMEMBERED_BYTES = 1 * limits.KIB
+_DTYPES_BY_NAME = {
+    f"tensor({onnx.TensorProto.DataType.Name(code).lower()})": dtype for code, dtype in DTYPES.items()
+}
+_Data = tuple[np.dtype[Any], tuple[int, ...], bytes]
+
+
+class Contradiction(Exception):
+    """An operation cannot take the types, values or attributes that it is given."""
+
+
+def infer_types(model: Model, hint: Callable[[str], ValueType] | None = None) -> Model:
+    """The model with every output typed. `hint` is asked about values whose dtype cannot be inferred."""
+    types = dict(model.types)
+    for operation in model.operations:
+        try:
+            inferred = infer_outputs(operation, model, types, model.constants)
+        except Contradiction as error:
+            raise ModelError(f"{error}. The model is not valid ONNX: export it again.") from error
+        for name, type in zip(operation.outputs, inferred, strict=True):
+            if not name:
+                continue
+            if hint and type.dtype is None and type.container is None:
+                type = merge(type, hint(name))
+            types[name] = merge(type, types.get(name, UNKNOWN))
+    return replace(model, types=types)
+
+
+def infer_outputs(
+    operation: Operation, model: Model, types: Mapping[str, ValueType], constants: Mapping[str, np.ndarray]
+) -> Sequence[ValueType]:
+    """A type for each output position, given `types` and `constants` in place of the model's own."""
+    op_type, domain = operation.op_type, operation.domain
+    inputs = tuple([types[name] if name else None for name in operation.inputs])
+    version = model.opsets.get(domain, 1)
+    schema = find_schema(op_type, domain, version)
+    try:
+        if custom := model.custom_operators.get((domain, op_type)):
+            return _infer_custom(operation, custom, [type for type in inputs if type is not None])
+        if schema is None or (schema.deprecated and contrib.is_legacy(domain, op_type)):
+            _require_known(operation.name, op_type, domain, version)
+            return contrib.infer_outputs(operation, inputs)
+        if operation.attribute_protos and bodies(operation.attribute_protos):
+            return _infer_control_flow(operation, schema, types, model.opsets)
+        attributes = tuple([attribute.SerializeToString() for attribute in operation.attribute_protos])
+        data = (
+            () if op_type in _SHAPED_BY_SHAPES else tuple([_data(constants.get(n)) for n in operation.inputs])
+        )
+        infer = (
+            _infer_standard if sum(map(len, attributes)) <= _REMEMBERED_BYTES else _infer_standard.__wrapped__
+        )
+        return infer(op_type, domain, version, attributes, inputs, data, tuple(map(bool, operation.outputs)))
+    except _ONNX_ERRORS as error:
+        given = ", ".join(str(type) for type in inputs if type is not None) or "no inputs"
+        cause = " ".join(str(error).split("==>")[0].split()).rstrip(".")
+        raise Contradiction(f"node {operation.name!r} ({op_type}) cannot take {given}: {cause}") from error
+
+
+def check_bodies(model: Model) -> None:
+    """Check the operators, arities and attributes inside bodies, whose types only the engines work out."""
+    for operation in model.operations:
+        for body in nested_graphs(operation.attribute_protos) if operation.attribute_protos else ():
+            for node in body.node:
+                version = model.opsets[node.domain]
+                if find_schema(node.op_type, node.domain, version) is None:
+                    _require_known(node.name, node.op_type, node.domain, version)
+                elif not bodies(node.attribute) and not contrib.is_legacy(node.domain, node.op_type):
+                    try:
+                        _check_node(node, version)
+                    except _ONNX_ERRORS as error:
+                        cause = str(error).splitlines()[0].rstrip(".")
+                        raise ModelError(
+                            f"node {node.name!r} inside {operation.name!r} is not valid: {cause}. "
+                            "Export the model again."
+                        ) from error
+
+
+def _require_known(name: str, op_type: str, domain: str, version: int) -> None:
+    if op_type and (domain not in STANDARD_DOMAINS or contrib.is_legacy(domain, op_type)):
+        return
+    remedy = "Export the model again, or give the operator its own domain and a CustomOperator."
+    if onnx.defs.has(op_type, domain):
+        remedy = "It came in a later opset: export the model with that one."
+    raise ModelError(
+        f"node {name!r} has the unknown operator {op_type!r}, which is not in opset {version} of "
+        f"{domain or 'ai.onnx'}. {remedy}"
+    )
+
+
+def _data(array: np.ndarray | None) -> _Data | None:
+    """A constant in hashable form, if it is small enough to be a shape, a list of axes or of scales."""
+    if array is None or array.dtype == object or array.size > (1024 if array.dtype.kind == "i" else 16):
+        return None
+    return array.dtype, array.shape, array.tobytes()
+
+
+@lru_cache(maxsize=8192)
+def _infer_standard(
+    op_type: str,
+    domain: str,
+    version: int,
+    attributes: tuple[bytes, ...],
+    inputs: tuple[ValueType | None, ...],
+    data: tuple[_Data | None, ...],
+    outputs: tuple[bool, ...],
+) -> tuple[ValueType, ...]:
+    """Takes no names, so that the layers of a network, and its specialisations, share answers."""
+    schema = find_schema(op_type, domain, version)
+    assert schema is not None
+    input_names = ["" if type is None else f"input{index}" for index, type in enumerate(inputs)]
+    output_names = [f"output{index}" if used else "" for index, used in enumerate(outputs)]
+    node = onnx.NodeProto(op_type=op_type, domain=domain, input=input_names, output=output_names)
+    for attribute in attributes:
+        node.attribute.add().MergeFromString(attribute)
+    found: Mapping[str, bytes] = {}
+    if any(type is not None and type.dtype is None and type.container is None for type in inputs):
+        _check_node(node, version)
+    else:
+        types = {name: _serialise(type) for name, type in zip(input_names, inputs, strict=True) if type}
+        tensors = {
+            name: onnx.numpy_helper.from_array(np.ndarray(each[1], each[0], each[2])).SerializeToString()
+            for name, each in zip(input_names, data, strict=False)
+            if each is not None
+        }
+        # The public wrapper would serialise and parse every type again on each call.
+        found = schema._infer_node_outputs(node.SerializeToString(), types, tensors, {}, {domain: version})  # pyright: ignore
+    results = []
+    for index, name in enumerate(output_names):
+        type = _parse(found.get(name, b""))
+        if name and type.dtype is None and type.container is None:
+            type = ValueType(_constrained_dtype(schema, node, inputs, index), type.shape)
+        results.append(type)
+    return tuple(results)
+
+
+@lru_cache(maxsize=4096)
+def _serialise(type: ValueType) -> bytes:
+    return type_proto(type).SerializeToString()
+
+
+@lru_cache(maxsize=4096)
+def _parse(serialised: bytes) -> ValueType:
+    type = value_type(onnx.TypeProto.FromString(serialised))
+    if len(type.shape or ()) > limits.RANK:
+        raise ValueError(f"its result would have more than {limits.RANK} dimensions")
+    return type
+
+
+def _check_node(node: onnx.NodeProto, version: int) -> None:
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = onnx.IR_VERSION
+    context.opset_imports = {node.domain: version}
+    onnx.checker.check_node(node, context)
+
+
+def _constrained_dtype(
+    schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[ValueType | None], index: int
+) -> np.dtype[Any] | None:
+    """The dtype of an output, as far as the schema's type constraints alone decide it."""
+    if node.op_type == "Cast":
+        return next((DTYPES.get(attribute.i) for attribute in node.attribute if attribute.name == "to"), None)
+    formal = schema.outputs[min(index, len(schema.outputs) - 1)]
+    if len(formal.types) == 1:
+        return _DTYPES_BY_NAME.get(next(iter(formal.types)))
+    for position, type in enumerate(inputs):
+        parameter = schema.inputs[min(position, len(schema.inputs) - 1)]
+        if (
+            type
+            and type.dtype is not None
+            and parameter.is_homogeneous
+            and parameter.type_str == formal.type_str
+        ):
+            return type.dtype
+    return None
+
+
+def _infer_control_flow(
+    operation: Operation,
+    schema: onnx.defs.OpSchema,
+    types: Mapping[str, ValueType],
+    opsets: Mapping[str, int],
+) -> list[ValueType]:
+    node = operation.to_proto()
+    for body in nested_graphs(node.attribute):
+        for value in (*body.input, *body.output, *body.value_info):
+            clear_shapes(value.type)
+    scope = {name: _serialise(types[name]) for name in operation.reads}
+    found: Mapping[str, bytes] = {}
+    try:
+        if all(scope.values()):
+            found = schema._infer_node_outputs(node.SerializeToString(), scope, {}, {}, dict(opsets))  # pyright: ignore
+    except onnx.shape_inference.InferenceError as error:
+        # A branch that these shapes never take need not make sense for them.
+        logger.debug("the bodies of %s keep their declared types: %s", operation.name, error)
+    declared = [value_type(value.type) for value in bodies(node.attribute)[0].output]
+    # A Loop's body puts its condition first. A SequenceMap's gives elements, not sequences.
+    declared = {"If": declared, "Scan": declared, "Loop": declared[1:]}.get(operation.op_type)
+    if declared is None:
+        declared = [UNKNOWN] * len(operation.outputs)
+    if len(declared) < len(operation.outputs) or (
+        operation.op_type == "If"
+        and any(len(body.output) != len(operation.outputs) or body.input for body in bodies(node.attribute))
+    ):
+        raise ValueError("its bodies do not have the inputs and outputs that it needs")
+    return [
+        merge(_parse(found.get(name, b"")), fallback)
+        for name, fallback in zip(operation.outputs, declared, strict=False)
+    ]
+
+
+def _infer_custom(
+    operation: Operation, custom: CustomOperator, inputs: Sequence[ValueType]
+) -> list[ValueType]:
+    count = len(operation.outputs)
+    if custom.infer is None:
+        return [inputs[0] if inputs else UNKNOWN] * count
+    if any(type.dtype is None or type.shape is None for type in inputs):
+        return [UNKNOWN] * count
+    is_static = all(type.is_static for type in inputs)
+    # The caller's function is promised numbers, so for open shapes it is asked for the dtypes only.
+    arguments = [
+        (tuple(size if isinstance(size, int) else 1 for size in type.shape or ()), type.dtype)
+        for type in inputs
+    ]
+    try:
+        results = [
+            ValueType(DTYPES[element_type(np.dtype(dtype))], tuple(_size(size) for size in shape))
+            for shape, dtype in custom.infer(*arguments, **operation.attributes)
+        ]
+        if len(results) != count:
+            raise ValueError(f"it describes {len(results)} outputs, and the node has {count}")
+    except Exception as error:
+        if not is_static:
+            logger.debug("%s stays untyped until its shapes are known: %r", operation.name, error)
+            return [UNKNOWN] * count
+        raise ValueError(f"the custom operator's infer function failed with {error!r}") from error
+    return results if is_static else [ValueType(type.dtype) for type in results]
+
+
+def _size(size: Any) -> int | None:
+    return None if size is None or size < 0 else int(size)

@@ -1,0 +1,47 @@
+"""Hand out unique names, and rename the values that a node touches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import onnx
+
+from trivium.graph.operators import bodies
+
+
+class Names:
+    """A set of names in use."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(taken)
+        self._suffixes: dict[str, int] = {}
+
+    def fresh(self, wanted: str) -> str:
+        """Take `wanted` if it is free, and otherwise `wanted` with a number."""
+        name = wanted
+        while name in self._taken:
+            self._suffixes[wanted] = self._suffixes.get(wanted, 0) + 1
+            name = f"{wanted}_{self._suffixes[wanted]}"
+        self._taken.add(name)
+        return name
+
+
+def defined_names(graph: onnx.GraphProto) -> list[str]:
+    """The values that a graph itself defines, once each and in the file's order."""
+    names = [value.name for value in graph.input]
+    names += [tensor.name for tensor in graph.initializer]
+    names += [tensor.values.name for tensor in graph.sparse_initializer]
+    names += [name for node in graph.node for name in node.output]
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def rename_values(node: onnx.NodeProto, rename: Callable[[str], str]) -> None:
+    """Rename, in place, every value of a node and of its bodies."""
+    node.input[:] = [name and rename(name) for name in node.input]
+    node.output[:] = [name and rename(name) for name in node.output]
+    for body in bodies(node.attribute):
+        sparse = [tensor.values for tensor in body.sparse_initializer]
+        for value in (*body.input, *body.output, *body.value_info, *body.initializer, *sparse):
+            value.name = rename(value.name)
+        for inner in body.node:
+            rename_values(inner, rename)
