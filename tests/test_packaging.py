@@ -6,15 +6,20 @@ import subprocess
 import sys
 import tomllib
 import zipfile
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from tests.test_layout import imports
+
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 FOLDERS = PROJECT["tool"]["setuptools"]["package-dir"]
+OPTIONAL = {"onnxruntime_ep_webgpu"}
+"""Packages that the source uses only if the user has them."""
 
 
 def python(*arguments, **options):
@@ -82,3 +87,20 @@ def test_the_pinned_versions_cover_and_satisfy_the_requirements():
         requirement = Requirement(text)
         if requirement.name != "trivium":
             assert pins[canonicalize_name(requirement.name)] in requirement.specifier
+
+
+def test_the_source_imports_only_what_users_get():
+    """The development tools bring many packages along, which would hide a missing requirement."""
+    extras = PROJECT["project"]["optional-dependencies"]
+    texts = [*PROJECT["project"]["dependencies"], *extras["hub"], *extras["ray"]]
+    declared = {canonicalize_name(Requirement(text).name) for text in texts}
+    owners = packages_distributions()
+    undeclared = {
+        (str(path.relative_to(ROOT)), package)
+        for folder in FOLDERS.values()
+        for path in (ROOT / folder).rglob("*.py")
+        for package in {name.split(".")[0] for name, _ in imports(path.read_bytes())}
+        if package not in {*sys.stdlib_module_names, "trivium", *OPTIONAL}
+        and not declared & set(map(canonicalize_name, owners.get(package, ())))
+    }
+    assert not undeclared
