@@ -226,11 +226,14 @@ def _check(value: Any, expected: Any, place: str) -> None:
     if origin in (typing.Union, types.UnionType) and len(arguments) == 2 and types.NoneType in arguments:
         if value is not None:
             _check(value, arguments[arguments[0] is types.NoneType], place)
+    elif origin is Annotated and isinstance(value, dict | list):
+        _check(value, arguments[0], place)
+        _check_whole(value, expected, place)
     elif fields is not None and isinstance(value, dict):
         _check_fields(value, fields, place)
     elif origin in (dict, Mapping) and isinstance(value, dict):
         for key, item in value.items():
-            _check_scalar(key, arguments[0], place)
+            _check_whole(key, arguments[0], place)
             _check(item, arguments[1], _inside(place, key))
     elif origin in (tuple, list, Sequence) and isinstance(value, list):
         if origin is not tuple or arguments[-1] is ...:
@@ -240,7 +243,7 @@ def _check(value: Any, expected: Any, place: str) -> None:
         for index, (item, item_type) in enumerate(zip(value, arguments, strict=True)):
             _check(item, item_type, f"{place}[{index}]")
     else:
-        _check_scalar(value, expected, place)
+        _check_whole(value, expected, place)
 
 
 def _check_fields(value: dict[str, Any], fields: Mapping[str, tuple[Any, bool]], place: str) -> None:
@@ -255,7 +258,7 @@ def _check_fields(value: dict[str, Any], fields: Mapping[str, tuple[Any, bool]],
             raise _MistakeError(f"field {_inside(place, key)!r} is missing. Add it.")
 
 
-def _check_scalar(value: Any, expected: Any, place: str) -> None:
+def _check_whole(value: Any, expected: Any, place: str) -> None:
     if type(value) in (int, float) and not 0 <= value < _LARGEST_NUMBER:
         problem = "negative" if value < 0 else "too large" if value > 0 else "not a number"
         raise _MistakeError(f"field {place!r} is {_show(value)}, which is {problem}.")
@@ -276,8 +279,6 @@ def _check_scalar(value: Any, expected: Any, place: str) -> None:
 def _inspect(expected: Any) -> tuple[Any, tuple[Any, ...], Mapping[str, tuple[Any, bool]] | None]:
     """A type's origin and arguments; for a record, the type of each field and whether it is required."""
     origin, arguments, fields = typing.get_origin(expected), typing.get_args(expected), None
-    if origin is Annotated and typing.get_origin(arguments[0]) is not None:
-        return _inspect(arguments[0])
     if isinstance(expected, type) and issubclass(expected, msgspec.Struct):
         fields = {each.encode_name: (each.type, each.required) for each in msgspec.structs.fields(expected)}
     elif dataclasses.is_dataclass(expected):

@@ -9,7 +9,7 @@ from trivium.graph.model import Model, Operation
 Shape = tuple[int, ...]
 
 OPEN_SIZE = 128
-"""Assumed for a length, height or width that nothing else decides. An open first dimension is a batch of 1."""
+"""Assumed for a size that nothing else decides, except the first of several, which is a batch of 1."""
 _LARGEST = 2**40
 
 
