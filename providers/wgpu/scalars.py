@@ -82,6 +82,12 @@ _TABLE: dict[str, dict[str, str]] = {
     "shift_left": {_WORDS: "@_shift_left({0}, {1})", _LONGS: "long_shift_left({0}, {1})"},
     "shift_right": {_INTEGERS: "@_shift_right({0}, {1})"},
     "where": {f"float bool double {_INTEGERS}": "select({2}, {1}, {0})"},
+    "order": {
+        "float": "float_order({0})",
+        "int": "(bitcast<u32>({0}) ^ 0x80000000u)",
+        "uint": "{0}",
+        "bool": "u32({0})",
+    },
     "index": {
         "int": "{0}",
         "uint": "i32(min({0}, 0x7fffffffu))",
@@ -94,7 +100,8 @@ FUNCTIONS: dict[str, dict[str, str]] = {
     for function, forms in _TABLE.items()
 }
 """Templates by function and family. `mod` has the divisor's sign and `fmod` the dividend's; `div_exact` is
-correctly rounded; `index` is the nearest int32; `where` takes the condition first."""
+correctly rounded; `where` takes the condition first. Two are for scalars only: `index` is the nearest int32,
+and `order` a uint32 that sorts as its argument does, with NaN highest."""
 
 _PREDICATES = {"equal", "not_equal", "less", "greater", "less_equal", "greater_equal", "is_nan", "is_inf"}
 _OVERFLOWING = {"add", "sub", "mul", "div", "pow", "neg", "abs", "not", "shift_left"}
@@ -119,11 +126,17 @@ def result_type(function: str, dtypes: Sequence[DTypeLike]) -> np.dtype[Any]:
     _template(function, dtypes[-1])
     if function in _PREDICATES:
         return np.dtype(bool)
-    return np.dtype(np.int32 if function == "index" else dtypes[1 if function == "where" else 0])
+    return np.dtype({"index": np.int32, "order": np.uint32}.get(function, dtypes[-1]))
 
 
 def apply(function: str, dtypes: Sequence[DTypeLike], arguments: Sequence[str], width: int = 1) -> str:
-    """An expression for the function. With `width` 4 every argument is a `vec4`, so none is of 64 bits."""
+    """An expression for the function. With `width` 4 every argument is a `vec4`, so none is of 64 bits.
+
+    Beside `FUNCTIONS` there are `encode`, the stored bits of a value, and `decode`, the value of its second
+    argument's dtype that has those bits.
+    """
+    if function in ("encode", "decode"):
+        return (storage.encode if function == "encode" else storage.decode)(dtypes[-1], arguments[0])
     text = _widen(_template(function, dtypes[-1]), width).format(*arguments)
     return storage.wrap(dtypes[0], text) if function in _OVERFLOWING else text
 

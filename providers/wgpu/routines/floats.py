@@ -36,6 +36,11 @@ fn float_less(a: f32, b: f32) -> bool { return (a < b) & float_ordered(a, b); }
 
 fn float_less_equal(a: f32, b: f32) -> bool { return (a <= b) & float_ordered(a, b); }
 
+fn float_order(x: f32) -> u32 {
+  let size = min(float_magnitude(x), 0x7f800001u);
+  return select(0x80000000u + size, 0x80000000u - size, bitcast<i32>(x) < 0 && !float_is_nan(x));
+}
+
 fn float_max(a: f32, b: f32) -> f32 { return select(float_nan(), max(a, b), float_ordered(a, b)); }
 
 fn float_min(a: f32, b: f32) -> f32 { return select(float_nan(), min(a, b), float_ordered(a, b)); }

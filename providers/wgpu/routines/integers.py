@@ -46,7 +46,9 @@ fn uint_sign(a: u32) -> u32 { return min(a, 1u); }
 fn int_relu(a: i32) -> i32 { return max(a, 0); }
 
 // Out of range the result is x86's, where ONNX leaves it open and GPUs differ.
-fn int_from_float(x: f32) -> i32 { return select(i32(-2147483648), i32(x), float_magnitude(x) < 0x4f000000u); }
+fn int_from_float(x: f32) -> i32 {
+  return select(i32(-2147483648), i32(x), float_magnitude(x) < 0x4f000000u);
+}
 
 fn uint_from_float(x: f32) -> u32 { return long_from_float(x).x; }
 

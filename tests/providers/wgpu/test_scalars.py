@@ -138,10 +138,25 @@ def assert_close(actual, expected, rtol, atol=2e-38):
 
 
 UNARY = {
-    **{name: getattr(np, name) for name in "sqrt expm1 log log1p tanh sin cos tan asin acos atan".split()},
     **{
         name: getattr(np, name)
-        for name in "exp sinh cosh asinh acosh atanh floor ceil round sign abs".split()
+        for name in ["sqrt", "expm1", "log", "log1p", "tanh", "sin", "cos", "tan", "asin", "acos", "atan"]
+    },
+    **{
+        name: getattr(np, name)
+        for name in [
+            "exp",
+            "sinh",
+            "cosh",
+            "asinh",
+            "acosh",
+            "atanh",
+            "floor",
+            "ceil",
+            "round",
+            "sign",
+            "abs",
+        ]
     },
     "erf": special.erf,
     "sigmoid": special.expit,
@@ -170,7 +185,8 @@ def test_gelu_does_not_overflow(evaluate):
 
 
 COMPARISONS = {
-    name: getattr(np, name) for name in "equal not_equal less greater less_equal greater_equal".split()
+    name: getattr(np, name)
+    for name in ["equal", "not_equal", "less", "greater", "less_equal", "greater_equal"]
 }
 BINARY = {"max": np.maximum, "min": np.minimum, "fmod": np.fmod, "mod": np.mod, **COMPARISONS}
 

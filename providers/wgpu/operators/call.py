@@ -1,0 +1,137 @@
+"""What a lowering is told about its operation, and how it reads its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx.helper
+
+from trivium.providers.wgpu import storage
+from trivium.providers.wgpu.ir.node import FLOAT32, INT32, Index, Refusal, Value, apply, index, where
+from trivium.providers.wgpu.ir.tensor import Constant, Tensor, cast, elementwise, reshape
+
+Lowering = Callable[..., Tensor | Sequence[Tensor | None]]
+"""Takes a `Call`, the inputs by position and the attributes as keywords, and returns the outputs.
+
+Its signature says what it understands: an operation with any other input or attribute is refused.
+"""
+
+Known = Tensor | Sequence[int] | Sequence[float] | int | float
+"""An argument that is an attribute in old opsets and a constant input in new ones."""
+
+
+@dataclass(frozen=True)
+class Call:
+    op_type: str
+    opset: int
+    outputs: tuple[str, ...]
+    is_rounded: bool = False
+    """Whether its result is rounded or compared, so that its last bit matters."""
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.outputs) and bool(self.outputs[output])
+
+
+def known(argument: Known, name: str) -> np.ndarray:
+    """The value of an argument that the kernel is specialised on."""
+    if isinstance(argument, Constant):
+        return np.asarray(argument.array)
+    if not isinstance(argument, Tensor):
+        return np.asarray(argument)
+    if argument.size:
+        raise Refusal(f"its input {name!r} is only known at run time, and kernels are compiled for its value")
+    return np.empty(argument.shape, argument.dtype)
+
+
+def integers(argument: Known, name: str) -> list[int]:
+    return [int(each) for each in known(argument, name).ravel()]
+
+
+def integer(argument: Known, name: str) -> int:
+    values = integers(argument, name)
+    if len(values) != 1:
+        raise Refusal(f"its {name} has {len(values)} values, not one")
+    return values[0]
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise Refusal(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def axes_of(axes: Known, rank: int) -> list[int]:
+    return [axis_of(axis, rank) for axis in integers(axes, "axes")]
+
+
+def choose(options: dict[Any, Any], key: Any, name: str) -> Any:
+    if key not in options:
+        raise Refusal(f"{name}={key!r} is not implemented")
+    return options[key]
+
+
+def dtype_of(code: int) -> np.dtype[Any]:
+    """The dtype for an attribute that holds a `TensorProto.DataType`."""
+    dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(code))
+    storage.family(dtype)
+    return dtype
+
+
+def is_float(item: Tensor | Value) -> bool:
+    return storage.family(item.dtype) == "float"
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """Narrow floats are computed in float32, and rounded once at the end of an operation."""
+    return cast(tensor, FLOAT32) if is_float(tensor) else tensor
+
+
+def real(tensor: Tensor) -> Tensor:
+    """As `widen`, for an operation that integers cannot do exactly."""
+    if not is_float(tensor):
+        raise Refusal(f"for {tensor.dtype.name} it would have to round through float32")
+    return widen(tensor)
+
+
+def pointwise(function: Callable[..., Value], *tensors: Tensor) -> Tensor:
+    """`function` of the widened elements, in the first tensor's dtype."""
+    return cast(elementwise(function, *map(widen, tensors)), tensors[0].dtype)
+
+
+def along(tensor: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector, or one value, shaped to broadcast along one axis."""
+    return reshape(tensor, (tensor.size, *[1] * (rank - axis - 1)) if tensor.size != 1 else ())
+
+
+def replace(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
+    """Indices or sizes, with the one at `axis` replaced by none, one or several."""
+    return (*items[:axis], *new, *items[axis + 1 :])
+
+
+def as_int32(number: Value) -> Value:
+    """The nearest int32, so that a huge index stays out of range."""
+    return number if number.dtype == INT32 else apply("index", number, dtype=INT32)
+
+
+def position(number: Value, extent: int) -> Index:
+    """An ONNX index, which counts from the end if negative. A kernel cannot raise, so it is clamped."""
+    if number.operator == "constant":
+        return index(min(max(int(number.number), -extent), extent - 1) % max(extent, 1))
+    number = as_int32(number)
+    return where(number < 0, number + extent, number).as_index(extent)
+
+
+def extreme(dtype: np.dtype[Any], highest: bool) -> Any:
+    """The identity of `min` if `highest`, else of `max`."""
+    match storage.family(dtype):
+        case "float":
+            return np.inf if highest else -np.inf
+        case "bool":
+            return highest
+        case kind:
+            bits = storage.integer_bits(dtype)
+            low = -(2 ** (bits - 1)) if kind in ("int", "long") else 0
+            return low + 2**bits - 1 if highest else low

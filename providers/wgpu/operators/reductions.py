@@ -1,0 +1,138 @@
+"""Reductions over axes, and running sums and products along one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from trivium.providers.wgpu.ir.node import BOOL, Value, apply, constant, where
+from trivium.providers.wgpu.ir.tensor import (
+    Indices,
+    Tensor,
+    cast,
+    compute,
+    elementwise,
+    procedure,
+    reduce_axes,
+    reshape,
+)
+from trivium.providers.wgpu.operators.call import (
+    Call,
+    Known,
+    Lowering,
+    axes_of,
+    axis_of,
+    extreme,
+    integer,
+    real,
+    replace,
+    widen,
+)
+from trivium.providers.wgpu.operators.movement import narrow
+from trivium.providers.wgpu.shader import Shader
+
+Reducer = Callable[[Tensor, Sequence[int]], Tensor]
+"""Reduces a widened tensor over axes, which stay with size 1."""
+
+_LONGEST_RUN = 512
+"""One thread scans this many elements. Longer axes are scanned in blocks."""
+
+
+def reduction(reducer: Reducer) -> Lowering:
+    def lowering(
+        call: Call, x: Tensor, axes: Known = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0
+    ) -> Tensor:
+        chosen = sorted(set(axes_of(axes, x.rank))) or ([] if noop_with_empty_axes else range(x.rank))
+        result = cast(reducer(widen(x), chosen), x.dtype)
+        return result if keepdims else reshape(result, [n for a, n in enumerate(x.shape) if a not in chosen])
+
+    return lowering
+
+
+def _each(function: str, x: Tensor) -> Tensor:
+    return elementwise(lambda value: apply(function, value), x)
+
+
+def total(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce_axes(x, axes, "add", 0)
+
+
+def product(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce_axes(x, axes, "mul", 1)
+
+
+def largest(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce_axes(x, axes, "max", extreme(x.dtype, False))
+
+
+def smallest(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce_axes(x, axes, "min", extreme(x.dtype, True))
+
+
+def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
+    count = max(math.prod(x.shape[axis] for axis in axes), 1)
+    if x.dtype.kind in "iu" and x.dtype.itemsize < 8:
+        x = cast(x, "int64")
+    return elementwise(lambda value: value / count, total(x, axes))
+
+
+def l1_norm(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return total(_each("abs", x), axes)
+
+
+def sum_of_squares(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return total(elementwise(lambda value: value * value, x), axes)
+
+
+def l2_norm(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return _each("sqrt", sum_of_squares(real(x), axes))
+
+
+def log_sum(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return _each("log", total(real(x), axes))
+
+
+def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
+    peak = elementwise(lambda top: where(apply("is_inf", top, dtype=BOOL), 0, top), largest(real(x), axes))
+    powers = elementwise(lambda value, top: apply("exp", value - top), x, peak)
+    return elementwise(lambda value, top: value + top, log_sum(powers, axes), peak)
+
+
+def cumulative(call: Call, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+    along = axis_of(integer(axis, "axis"), x.rank)
+
+    def directed(tensor: Tensor) -> Tensor:
+        return narrow(tensor, along, x.shape[along] - 1, x.shape[along], -1) if reverse else tensor
+
+    operator, identity = ("add", 0) if call.op_type == "CumSum" else ("mul", 1)
+    return cast(directed(_scan(directed(widen(x)), along, operator, identity, bool(exclusive))), x.dtype)
+
+
+def _scan(x: Tensor, axis: int, operator: str, identity: int, exclusive: bool) -> Tensor:
+    length = x.shape[axis]
+    if not x.size:
+        return x
+    if length > _LONGEST_RUN:
+
+        def padded(i: Indices) -> Value:
+            at = i[axis] * _LONGEST_RUN + i[axis + 1]
+            return where(at.within(length), x[(*i[:axis], at, *i[axis + 2 :])], identity)
+
+        blocks = compute(replace(x.shape, axis, -(-length // _LONGEST_RUN), _LONGEST_RUN), padded)
+        carried = _scan(reduce_axes(blocks, [axis + 1], operator, identity), axis, operator, identity, True)
+        within = _scan(blocks, axis + 1, operator, identity, exclusive)
+        joined = elementwise(lambda a, b: apply(operator, a, b), carried, within)
+        return compute(
+            x.shape, lambda i: joined[replace(i, axis, i[axis] // _LONGEST_RUN, i[axis] % _LONGEST_RUN)]
+        )
+
+    def body(shader: Shader, outputs: Sequence[Tensor]) -> None:
+        line = shader.threads(replace(x.shape, axis, 1))
+        running = shader.variable(constant(identity, x.dtype))
+        with shader.loop(length) as step:
+            i, before = replace(line, axis, step), running.get()
+            after = apply(operator, before, x[i])
+            running.set(after)
+            shader.store(outputs[0], i, before if exclusive else after)
+
+    return procedure("scan", [x], [(x.shape, x.dtype)], body)[0]

@@ -1,0 +1,117 @@
+"""Operators that pick elements by their order: arg-min, arg-max, hardmax and top-k."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from trivium.providers.wgpu.ir.node import INT32, UINT32, Index, Refusal, Value, apply, where
+from trivium.providers.wgpu.ir.tensor import (
+    Indices,
+    Tensor,
+    assemble,
+    cast,
+    compute,
+    concatenate,
+    elementwise,
+    reduce,
+    reduce_axes,
+    reshape,
+)
+from trivium.providers.wgpu.operators.call import Call, Known, axis_of, extreme, integer, replace, widen
+from trivium.providers.wgpu.operators.movement import flatten, narrow
+
+_MOST_ROUNDS = 32
+"""Top-k takes a kernel or two for each element picked, or else compares every pair."""
+_LONGEST_COMPARED = 1024
+
+
+def sort_key(x: Value, place: Index, largest: bool = True) -> Value:
+    """A uint64 that is greatest for the best value, and among equals for the first place. It is never 0.
+
+    One reduction then finds value and place together. Searching again for the best value could miss it,
+    since a fused producer may round differently in another kernel.
+    """
+    order = apply("order", x, dtype=UINT32)
+    high = apply("shift_left", (order if largest else ~order).cast(np.uint64), 32)
+    return high | (~place.value(UINT32)).cast(np.uint64)
+
+
+def first_place(key: Value) -> Value:
+    """The place that went into a sort key."""
+    return (~key.cast(UINT32)).cast(INT32)
+
+
+def _best_place(x: Tensor, axis: int, largest: bool) -> Tensor:
+    if x.dtype.itemsize < 8:
+        keys = compute(x.shape, lambda i: sort_key(x[i], i[axis], largest))
+        return elementwise(first_place, reduce_axes(keys, [axis], "max", 0))
+    best = reduce_axes(x, [axis], "max" if largest else "min", extreme(x.dtype, not largest))
+    places = compute(x.shape, lambda i: where(x[i].equals(best[i]), i[axis].value(), x.shape[axis]))
+    return reduce_axes(places, [axis], "min", x.shape[axis])
+
+
+def arg_extreme(
+    call: Call, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Tensor:
+    axis = axis_of(axis, x.rank)
+    last = x.shape[axis] - 1
+    if last < 0:
+        raise Refusal("its axis is empty")
+    source = narrow(x, axis, last, last + 1, -1) if select_last_index else x
+    places = _best_place(widen(source), axis, call.op_type == "ArgMax")
+    places = elementwise(lambda at: (last - at if select_last_index else at).cast(np.int64), places)
+    return places if keepdims else reshape(places, replace(x.shape, axis))
+
+
+def hardmax(call: Call, x: Tensor, *, axis: int | None = None) -> Tensor:
+    if call.opset < 13:
+        rows, axis = flatten(call, x, axis=1 if axis is None else axis), 1
+    else:
+        rows, axis = x, axis_of(-1 if axis is None else axis, x.rank)
+    best = _best_place(widen(rows), axis, True)
+    return reshape(compute(rows.shape, lambda i: best[i].equals(i[axis].value()).cast(x.dtype)), x.shape)
+
+
+def top_k(
+    call: Call, x: Tensor, k: Known, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Tensor, Tensor]:
+    axis, count = axis_of(axis, x.rank), integer(k, "k")
+    if not 0 <= count <= x.shape[axis]:
+        raise Refusal(f"k={count} is out of range for {x.shape[axis]} elements")
+    in_rounds = 0 < count <= _MOST_ROUNDS and x.shape[axis] > _LONGEST_COMPARED and x.dtype.itemsize < 8
+    places = (_pick_in_rounds if in_rounds else _pick_by_rank)(widen(x), axis, count, bool(largest))
+    values = compute(places.shape, lambda i: x[replace(i, axis, places[i].as_index(x.shape[axis]))])
+    return values, cast(places, np.int64)
+
+
+def _stored_keys(x: Tensor, axis: int, largest: bool) -> Tensor:
+    """Written once, so that every reader sees the same bits."""
+    return assemble(x.shape, np.uint64, (x.shape, lambda i: (i, sort_key(x[i], i[axis], largest))))
+
+
+def _pick_in_rounds(x: Tensor, axis: int, count: int, largest: bool) -> Tensor:
+    keys = _stored_keys(x, axis, largest)
+    picked = [reduce_axes(keys, [axis], "max", 0)]
+    while len(picked) < count:
+        rest = elementwise(lambda key, previous: where(key < previous, key, 0), keys, picked[-1])
+        picked.append(reduce_axes(rest, [axis], "max", 0))
+    return elementwise(first_place, concatenate(picked, axis))
+
+
+def _pick_by_rank(x: Tensor, axis: int, count: int, largest: bool) -> Tensor:
+    keys = _stored_keys(x, axis, largest) if x.dtype.itemsize < 8 else None
+
+    def beaten(i: Indices, r: Indices) -> Value:
+        rival = replace(i, axis, r[0])
+        if keys is not None:
+            return (keys[rival] > keys[i]).cast(INT32)
+        better = x[rival] > x[i] if largest else x[rival] < x[i]
+        return (better | (x[rival].equals(x[i]) & (r[0] < i[axis]))).cast(INT32)
+
+    ranks = reduce(x.shape, [x.shape[axis]], "add", 0, beaten)
+
+    # All that miss the cut land on one spare element.
+    def place(i: Indices) -> tuple[Indices, Value]:
+        return replace(i, axis, ranks[i].as_index(count + 1)), i[axis].value()
+
+    return narrow(assemble(replace(x.shape, axis, count + 1), INT32, (x.shape, place)), axis, 0, count)
