@@ -1,0 +1,93 @@
+"""Hands a model to an engine with the weights beside the protobuf, which saves copies and its 2 GB limit."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import onnx
+import onnx.defs
+import onnx.numpy_helper
+
+from trivium.graph.export import to_proto
+from trivium.graph.model import Model, Operation
+from trivium.graph.tensors import PACKED_BITS
+from trivium.graph.types import element_type
+
+# Shape inference reads small constants, and cannot read external ones.
+_INLINE_BYTES = 1024
+# Opset 29 gave these more types and clearer text, and left the meaning for their older types alone.
+_ONLY_WIDENED = {(name, 29) for name in ("Gemm", "GatherND", "ScatterND", "ScatterElements")}
+
+
+def is_weight(array: np.ndarray) -> bool:
+    return array.nbytes > _INLINE_BYTES and array.dtype != object
+
+
+def stored_bytes(array: np.ndarray) -> np.ndarray:
+    """An array's bytes as ONNX lays them out; a view where the layouts agree."""
+    if element_type(array.dtype) in PACKED_BITS:
+        return np.frombuffer(onnx.numpy_helper.from_array(array).raw_data, np.uint8)
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def serialize(
+    model: Model, locate: Callable[[np.ndarray], tuple[str, int]], opset_limits: Mapping[str, int]
+) -> bytes:
+    """The model's protobuf. `locate` takes each weight's bytes and says at what location and offset the
+    engine will find them."""
+    weights = {name: array for name, array in model.constants.items() if is_weight(array)}
+    proto = to_proto(
+        dataclasses.replace(
+            model,
+            constants={name: array for name, array in model.constants.items() if name not in weights},
+            opsets={name: min(value, opset_limits.get(name, value)) for name, value in model.opsets.items()},
+        )
+    )
+    for name, array in weights.items():
+        data = stored_bytes(array)
+        location, offset = locate(data)
+        tensor = proto.graph.initializer.add(
+            name=name,
+            dims=array.shape,
+            data_type=element_type(array.dtype),
+            data_location=onnx.TensorProto.EXTERNAL,
+        )
+        for key, value in (("location", location), ("offset", offset), ("length", data.nbytes)):
+            tensor.external_data.add(key=key, value=str(value))
+    return proto.SerializeToString()
+
+
+def without_weights(model: Model) -> Model:
+    """The model with its weights as inputs, for asking an engine about it cheaply."""
+    weights = tuple(name for name, array in model.constants.items() if is_weight(array))
+    return dataclasses.replace(
+        model,
+        inputs=(*model.inputs, *weights),
+        constants={name: array for name, array in model.constants.items() if not is_weight(array)},
+    )
+
+
+def nested_nodes(node: Operation | onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """Every node in the bodies of an operation, at any depth."""
+    for attribute in node.attribute_protos if isinstance(node, Operation) else node.attribute:
+        for body in (attribute.g,) if attribute.type == onnx.AttributeProto.GRAPH else attribute.graphs:
+            for inner in body.node:
+                yield inner
+                yield from nested_nodes(inner)
+
+
+def too_new(operation: Operation, opsets: Mapping[str, int], opset_limits: Mapping[str, int]) -> str | None:
+    """Why an operation would change its meaning if the model declared only the opsets an engine knows."""
+    for node in (operation, *nested_nodes(operation)):
+        version = opsets.get(node.domain, 1)
+        limit = opset_limits.get(node.domain, version)
+        while version > limit and onnx.defs.has(node.op_type, version, node.domain):
+            version = onnx.defs.get_schema(node.op_type, version, node.domain).since_version
+            if version > limit and (node.op_type, version) not in _ONLY_WIDENED:
+                return (
+                    f"{node.op_type} of opset {version} is newer than the engine, which knows opset {limit}"
+                )
+            version -= 1
+    return None

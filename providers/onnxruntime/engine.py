@@ -1,0 +1,48 @@
+"""Imports onnxruntime, and turns its exceptions into ours."""
+
+from __future__ import annotations
+
+import os
+import re
+from functools import cache
+from typing import Any
+
+from trivium.graph.errors import DataError, DeviceError, TriviumError, UnsupportedError
+
+CPU = "onnxruntime:cpu"
+
+_DEVICE_FAULT = re.compile(
+    r"bad_alloc|bad allocation|failed to allocate|out of memory|device.{0,12}(lost|removed|hung)"
+    r"|(CUDA|CUDNN|CUBLAS|HIP) failure|DXGI_ERROR",
+    re.IGNORECASE,
+)
+_PREAMBLE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cpp):\d+ (?:[^()]*\(.*?\)(?: const)? )?"
+)
+
+
+@cache
+def load() -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    if os.environ["ORT_DISABLE_TELEMETRY"] == "1":
+        # On Windows the events go through the system's tracing, which the variable does not govern.
+        onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
+def complaint(error: BaseException) -> str:
+    """The engine's message, without status codes and C++ source positions."""
+    return " ".join(_PREAMBLE.sub("", str(error)[:2000]).split())[:400].rstrip(". ") or type(error).__name__
+
+
+def translate(error: Exception, device: str, *, running: bool) -> TriviumError:
+    kind, text = type(error).__name__, complaint(error)
+    if isinstance(error, MemoryError) or kind in ("EPFail", "DeviceReset") or _DEVICE_FAULT.search(text):
+        return DeviceError(f"{device} failed: {text}. Free some memory, or use another device.")
+    if running and kind != "NotImplemented":
+        return DataError(f"{device} rejects the values it was given: {text}. Check the inputs.")
+    return UnsupportedError(
+        f"{device} cannot {'run' if running else 'compile'} this: {text}. Allow another device."
+    )

@@ -1,0 +1,95 @@
+"""Runs a compiled onnxruntime session on numpy arrays."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.helper
+import onnx.numpy_helper
+
+from trivium.graph.model import Model, ValueType
+from trivium.providers.handover import stored_bytes
+from trivium.providers.interface import Device, HostExecutable, Settings
+from trivium.providers.onnxruntime import engine
+from trivium.providers.onnxruntime.session import open_session, session_options
+
+
+def compile_model(device: Device, model: Model, settings: Settings) -> HostExecutable:
+    options = session_options(settings)
+    try:
+        session = open_session(device, model, options)
+    except Exception as error:
+        raise engine.translate(error, device.id, running=False) from error
+    return wrap_session(device, model, session)
+
+
+def wrap_session(device: Device, model: Model, session: Any) -> HostExecutable:
+    if any(lacks_bridge(model.types[name]) for name in (*model.inputs, *model.outputs)):
+        return _RawExecutable(device, model, session)
+    return _Executable(device, model, session)
+
+
+def lacks_bridge(value: ValueType) -> bool:
+    """Whether the dtype is one of ml_dtypes', which onnxruntime does not convert from or to numpy."""
+    return value.dtype is not None and value.dtype.type.__module__ != "numpy"
+
+
+class _Executable(HostExecutable):
+    def __init__(self, device: Device, model: Model, session: Any) -> None:
+        self._device = device.id
+        self._session = session
+        # The Python wrapper only repeats checks that the engine makes, at several microseconds a call.
+        self._run = getattr(session, "_sess", session).run
+        self._inputs = model.inputs
+        self._outputs = list(model.outputs)
+
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        try:
+            return self._run(self._outputs, dict(zip(self._inputs, inputs)), None)  # noqa: B905 - hot path
+        except Exception as error:
+            raise engine.translate(error, self._device, running=True) from error
+
+
+class _RawExecutable(_Executable):
+    """Passes tensors as bytes, for bfloat16, float8 and the packed types."""
+
+    def __init__(self, device: Device, model: Model, session: Any) -> None:
+        super().__init__(device, model, session)
+        self._raw_outputs = [name for name in model.outputs if lacks_bridge(model.types[name])]
+
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        try:
+            pairs = zip(self._inputs, inputs, strict=True)
+            if not self._raw_outputs:
+                return self._run(self._outputs, {name: _feed(value) for name, value in pairs}, None)
+            values = self._session.run_with_ort_values(self._outputs, {name: _value(x) for name, x in pairs})
+            return [
+                _array(value) if name in self._raw_outputs else value.numpy().copy()
+                for name, value in zip(self._outputs, values, strict=True)
+            ]
+        except Exception as error:
+            raise engine.translate(error, self._device, running=True) from error
+
+
+def _feed(value: Any) -> Any:
+    return _value(value) if isinstance(value, np.ndarray) and lacks_bridge(ValueType.of(value)) else value
+
+
+def _value(array: np.ndarray) -> Any:
+    element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    value = engine.load().OrtValue.ortvalue_from_shape_and_type(list(array.shape), element_type)
+    if array.size:
+        data = stored_bytes(array)
+        ctypes.memmove(value.data_ptr(), data.ctypes.data, min(data.nbytes, value.tensor_size_in_bytes()))
+    return value
+
+
+def _array(value: Any) -> np.ndarray:
+    size = value.tensor_size_in_bytes()
+    data = ctypes.string_at(value.data_ptr(), size) if size else b""
+    tensor = onnx.TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=data)
+    return onnx.numpy_helper.to_array(tensor).copy()

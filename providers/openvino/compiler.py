@@ -1,0 +1,196 @@
+"""Converts a model for OpenVINO and compiles it, or restores the blob of an earlier compile."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import io
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trivium.graph.errors import DeviceError, TriviumError, UnsupportedError
+from trivium.graph.model import Model, ValueType
+from trivium.graph.weights import release_pages
+from trivium.providers import handover
+from trivium.providers.interface import HOST, Device, Effort, Settings
+from trivium.providers.openvino import engine
+from trivium.providers.openvino.guard import Guard
+
+logger = logging.getLogger(__name__)
+
+BLOB_KIND = "blobs"
+# Raise it when the same subgraph would now be converted differently, such as with other watched outputs.
+_BLOB_VERSION = 1
+# The ONNX front end copies a tensor at this location from the address given as its offset.
+_IN_MEMORY = "*/_ORT_MEM_ADDR_/*"
+_FLOAT16_LIMIT = float(np.finfo(np.float16).max)
+_READS_FLOATS_AS_SIZES = ("Resize", "Upsample", "Range")
+
+
+@dataclass(frozen=True)
+class Compiled:
+    device: Device
+    model: Any
+    """The engine's `CompiledModel`. Its outputs are `guard.outputs`."""
+    guard: Guard
+    inputs: tuple[ValueType, ...]
+    outputs: tuple[ValueType, ...]
+    concurrency: int
+    blob: Any = None
+    """What an imported model's weights point into."""
+
+
+def convert(model: Model) -> Any:
+    """The engine's `Model`, with its own copy of the weights. Raises the engine's exceptions."""
+    alive: list[np.ndarray] = []
+
+    def locate(data: np.ndarray) -> tuple[str, int]:
+        alive.append(data)
+        return _IN_MEMORY, data.ctypes.data
+
+    converted = engine.core().read_model(handover.serialize(model, locate, {}))
+    release_pages(model)
+    return converted
+
+
+def compile_model(
+    device: Device, model: Model, settings: Settings, effort: Effort, *, counters: bool = False
+) -> Compiled:
+    inputs = tuple(model.types[name] for name in model.inputs)
+    outputs = tuple(model.types[name] for name in model.outputs)
+    if device.space != HOST and not all(value.is_static for value in (*inputs, *outputs)):
+        raise UnsupportedError(f"{device.label} takes static shapes only. Give samples= to fix them.")
+    if device.space != HOST and engine.target(device) not in engine.core().available_devices:
+        raise DeviceError(f"{device.label} is not on this machine. Run `trivium devices` to see why.")
+    guard = Guard(model, device.label)
+    try:
+        properties = _properties(device, settings) | ({"PERF_COUNT": True} if counters else {})
+        key = _blob_key(device, properties, effort)
+        compiled, blob = _restore(device, properties, effort, key)
+        if compiled is None:
+            source = guard.instrument(_with_float16_weights(model) if device.emulated else model)
+            converted = convert(source)
+            _check_edges(source, converted)
+            compiled = engine.core().compile_model(converted, engine.target(device), properties)
+            _remember(compiled, effort, key)
+    except TriviumError:
+        raise
+    except Exception as error:
+        raise engine.translate(error, device, running=False) from error
+    return Compiled(device, compiled, guard, inputs, outputs, settings.concurrency, blob)
+
+
+def disagreement(declared: ValueType, port: Any) -> str | None:
+    """How the engine's idea of a value differs from ONNX's, which is a sign of a wrong conversion."""
+    shape = port.get_partial_shape()
+    if shape.rank.is_dynamic:
+        return "OpenVINO cannot tell the rank of its result"
+    element_type = port.get_element_type()
+    dtype = declared.dtype
+    if dtype is not None and (element_type.is_dynamic() or element_type.to_dtype() != dtype):
+        return f"OpenVINO makes its result {element_type.get_type_name()}, not {dtype}"
+    if declared.shape is not None:
+        expected = [size if isinstance(size, int) else -1 for size in declared.shape]
+        if not shape.compatible(engine.load().PartialShape(expected)):
+            return f"OpenVINO gives its result the shape {shape}, not that of {declared}"
+    return None
+
+
+def _check_edges(model: Model, converted: Any) -> None:
+    if (len(converted.inputs), len(converted.outputs)) != (len(model.inputs), len(model.outputs)):
+        raise UnsupportedError("OpenVINO drops an input or output of this subgraph. Allow another device.")
+    for name, port in zip(model.outputs, converted.outputs, strict=True):
+        if problem := disagreement(model.types[name], port):
+            raise UnsupportedError(f"cannot compile {model.producers[name].name!r}: {problem}.")
+
+
+def _properties(device: Device, settings: Settings) -> dict[str, Any]:
+    precision = settings.precision or device.precisions[0]
+    choices = dict(settings.options)
+    snippets = choices.pop("snippets", "on")
+    if precision not in device.precisions or snippets not in ("on", "off") or choices:
+        raise UnsupportedError(
+            f"{device.label} does not take {settings}. It computes in {', '.join(device.precisions)}, "
+            "and its one option is snippets (on, off)."
+        )
+    target = engine.target(device)
+    if device.emulated:
+        # Few CPUs compute in float16, and the stand-in should answer alike on all of them.
+        precision = "f32"
+    optional: dict[str, Any] = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "0", "KV_CACHE_PRECISION": precision}
+    if settings.concurrency > 1:
+        optional |= {
+            "PERFORMANCE_HINT": "THROUGHPUT",
+            "PERFORMANCE_HINT_NUM_REQUESTS": str(settings.concurrency),
+        }
+    else:
+        optional["PERFORMANCE_HINT"] = "LATENCY"
+    if settings.threads is not None:
+        # Pinned pools all start from the first core, so several small ones would share it.
+        optional |= {"INFERENCE_NUM_THREADS": str(settings.threads), "ENABLE_CPU_PINNING": False}
+    if target == "CPU":
+        optional["CPU_DENORMALS_OPTIMIZATION"] = False
+    supported = engine.supported_properties(target)
+    properties = {name: value for name, value in optional.items() if name in supported}
+    # Some NPU drivers lack this property; they compute in float16 regardless.
+    if device.kind != "npu" or "INFERENCE_PRECISION_HINT" in supported:
+        properties["INFERENCE_PRECISION_HINT"] = precision
+    if snippets == "off" and target == "CPU":
+        properties["SNIPPETS_MODE"] = "DISABLE"
+    return properties
+
+
+def round_to_float16(array: np.ndarray) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return array.astype(np.float16).astype(np.float32)
+
+
+def _with_float16_weights(model: Model) -> Model:
+    """The weights as an NPU holds them. Its compiler clamps the huge constants that masks use."""
+
+    def lowered(name: str, array: np.ndarray) -> np.ndarray:
+        readers = model.readers.get(name, ())
+        if (
+            array.dtype != np.float32
+            or not array.ndim
+            or any(x.op_type in _READS_FLOATS_AS_SIZES for x in readers)
+        ):
+            return array
+        return round_to_float16(np.where(np.isinf(array), array, array.clip(-_FLOAT16_LIMIT, _FLOAT16_LIMIT)))
+
+    return dataclasses.replace(
+        model, constants={name: lowered(name, x) for name, x in model.constants.items()}
+    )
+
+
+def _blob_key(device: Device, properties: dict[str, Any], effort: Effort) -> str | None:
+    if effort.store is None or effort.key is None:
+        return None
+    identity = (_BLOB_VERSION, effort.key, device, engine.load().__version__, sorted(properties.items()))
+    return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+
+def _restore(device: Device, properties: dict[str, Any], effort: Effort, key: str | None) -> tuple[Any, Any]:
+    data = effort.store.get(BLOB_KIND, key) if effort.store is not None and key is not None else None
+    if data is None:
+        return None, None
+    try:
+        return engine.core().import_model(data, engine.target(device), properties), None
+    except RuntimeError as error:
+        logger.debug("compiling afresh, since a blob does not import: %s", engine.complaint(error))
+        return None, None
+
+
+def _remember(compiled: Any, effort: Effort, key: str | None) -> None:
+    if effort.store is None or key is None:
+        return
+    stream = io.BytesIO()
+    try:
+        compiled.export_model(stream)
+    except RuntimeError as error:
+        logger.debug("the compiled model cannot be exported: %s", engine.complaint(error))
+    else:
+        effort.store.put(BLOB_KIND, key, stream.getvalue())

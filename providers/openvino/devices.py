@@ -1,0 +1,101 @@
+"""Describes the devices that OpenVINO finds, and how to get those that it does not."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from trivium.providers.interface import Device, Kind, Missing, Precision
+from trivium.providers.openvino import engine
+
+_KINDS: dict[str, Kind] = {"CPU": "cpu", "GPU": "gpu", "NPU": "npu"}
+_PRECISIONS: dict[str, Precision] = {"FP32": "f32", "BF16": "bf16", "FP16": "f16"}
+_FIXES = {
+    (
+        "gpu",
+        "linux",
+    ): "If there is one, install Intel's OpenCL runtime (apt install intel-opencl-icd) and join "
+    "the group that owns /dev/dri/renderD128.",
+    ("gpu", "win32"): "If there is one, install the current Intel graphics driver.",
+    (
+        "npu",
+        "linux",
+    ): "If there is one (Core Ultra), load the intel_vpu module, install the Level Zero loader and "
+    "the packages from github.com/intel/linux-npu-driver, and join the group that owns /dev/accel/accel0.",
+    ("npu", "win32"): "If there is one (Core Ultra), install the current Intel NPU driver.",
+}
+
+
+def find_devices(emulate: bool) -> list[Device | Missing]:
+    targets = [name for name in engine.core().available_devices if name.partition(".")[0] in _KINDS]
+    found: list[Device | Missing] = []
+    for family, kind in _KINDS.items():
+        members = [name for name in targets if name.partition(".")[0] == family]
+        for index, name in enumerate(members):
+            identifier = f"openvino:{kind}" if index == 0 else f"openvino:{kind}.{index}"
+            try:
+                found.append(_describe(identifier, kind, name))
+            except RuntimeError as error:
+                found.append(Missing(identifier, engine.complaint(error), _fix(kind)))
+        if not members:
+            found.append(
+                Missing(f"openvino:{kind}", f"OpenVINO finds no Intel {family} with a driver", _fix(kind))
+            )
+    if emulate and "CPU" in targets and not any(isinstance(x, Device) and x.kind == "npu" for x in found):
+        found.append(
+            Device(
+                "openvino:npu",
+                "npu",
+                "openvino",
+                "NPU stand-in on the CPU",
+                emulated=True,
+                space="openvino:npu",
+                integrated=True,
+                precisions=("f16",),
+                engine_version=engine.load().__version__,
+            )
+        )
+    return found
+
+
+def _fix(kind: Kind) -> str:
+    if kind == "cpu":
+        return "Run: pip install --force-reinstall openvino"
+    return _FIXES.get(
+        (kind, sys.platform), f"OpenVINO drives Intel {kind.upper()}s on Linux and Windows only."
+    )
+
+
+def _describe(identifier: str, kind: Kind, target: str) -> Device | Missing:
+    def read(name: str, default: Any = "") -> Any:
+        return (
+            engine.core().get_property(target, name)
+            if name in engine.supported_properties(target)
+            else default
+        )
+
+    name = str(read("FULL_DEVICE_NAME", target)).strip()
+    abilities = read("OPTIMIZATION_CAPABILITIES", ())
+    precisions: tuple[Precision, ...] = tuple(x for key, x in _PRECISIONS.items() if key in abilities)
+    version = engine.load().__version__
+    if kind == "cpu":
+        return Device(
+            identifier, kind, "openvino", name, precisions=precisions or ("f32",), engine_version=version
+        )
+    if kind == "gpu" and "intel" not in name.lower():
+        # The plug-in lists every OpenCL device, but its kernels are written for Intel's.
+        return Missing(identifier, f"{name} is not an Intel GPU", "Use it through wgpu.")
+    return Device(
+        identifier,
+        kind,
+        "openvino",
+        name,
+        space=identifier,
+        hardware=name.removesuffix(" (iGPU)").removesuffix(" (dGPU)") if kind == "gpu" else identifier,
+        integrated=kind == "npu" or "INTEGRATED" in str(read("DEVICE_TYPE")),
+        memory=int(read(f"{kind.upper()}_DEVICE_TOTAL_MEM_SIZE", 0)) or None,
+        precisions=("f16",) if kind == "npu" else precisions or ("f32",),
+        engine_version=version,
+        driver=" ".join(str(x) for x in (read("NPU_DRIVER_VERSION"), read("DEVICE_ARCHITECTURE")) if x),
+        capabilities=(("target", target),),
+    )
