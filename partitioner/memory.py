@@ -6,16 +6,19 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from trivium.graph.errors import UnsupportedError
 from trivium.partitioner.problem import Task
 from trivium.partitioner.units import Units
 from trivium.partitioner.wording import some
 
+Size = TypeVar("Size", int, float)
+
 _PACKING_RETREATS = 20_000
 
 
-def working_set(task: Task, nbytes: Mapping[str, int]) -> int:
+def working_set(task: Task, nbytes: Mapping[str, Size]) -> Size | int:
     """The bytes of the tensors that must be on a device at once for a task to run."""
     return sum(nbytes.get(name, 0) for name in {*task.reads, *task.writes})
 

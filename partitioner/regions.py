@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
-from trivium.partitioner.problem import Problem, Region
+from trivium.partitioner.problem import Problem, Region, Task
 
 
 class RegionTimings:
@@ -51,3 +52,19 @@ class RegionTimings:
         """What a region changes beyond the regions inside it, so that nested regions add up."""
         region = self.regions[index]
         return self.changes[index] - self.change(region.device, region.operations, index + 1)
+
+
+def spread_regions(problem: Problem) -> tuple[Task, ...]:
+    """The tasks with each region's timing shared out among them, for searches that need costs to add up."""
+    if not problem.regions:
+        return problem.tasks
+    timings = RegionTimings(problem)
+    costs = {task.name: dict(task.costs) for task in problem.tasks}
+    for device in problem.devices:
+        for index in timings.applied(device.id, costs):
+            region = timings.regions[index]
+            total = sum(costs[name][device.id] for name in region.operations)
+            for name in region.operations:
+                share = costs[name][device.id] / total if total else 1 / len(region.operations)
+                costs[name][device.id] = share * region.seconds
+    return tuple(replace(task, costs=costs[task.name]) for task in problem.tasks)

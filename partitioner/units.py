@@ -9,6 +9,7 @@ from functools import cached_property
 
 from trivium.graph.errors import DataError
 from trivium.partitioner.ordering import contract, reverse
+from trivium.partitioner.plan import Plan
 from trivium.partitioner.problem import Link, Problem, Task
 from trivium.partitioner.regions import RegionTimings
 from trivium.providers.interface import HOST
@@ -169,6 +170,14 @@ class Units:
             applied = self.timings.disjoint(whole, set(self.unit_of))
             seconds += sum(self.timings.changes[index] for index in applied)
         return seconds
+
+    def layout_of(self, plan: Plan) -> Layout:
+        """The numbered form of a valid plan."""
+        subgraph = [0] * self.count
+        for index, each in enumerate(plan.subgraphs):
+            for name in each.operations:
+                subgraph[self.unit_of[name]] = index
+        return Layout(subgraph, [self.ids.index(each.device.id) for each in plan.subgraphs])
 
     def groups(self, layout: Layout) -> list[tuple[str, list[str]]]:
         members: list[list[int]] = [[] for _ in layout.devices]
