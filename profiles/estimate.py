@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from trivium.graph.model import Model, Operation
@@ -18,12 +19,23 @@ _EPILOGUES = frozenset(
 _FUSED_SHARE = 0.1
 """What is left of an operation's cost once it is fused or reduced to a view. It is above zero, so that a
 plan has no reason to move such an operation away from its neighbours."""
+_CPU_CACHE = 4 << 20
+"""Bytes. Profiles are measured on less; what an operation moves beyond it goes at the speed of main memory."""
 
 
 def estimate(model: Model, device_profile: DeviceProfile) -> dict[str, float]:
     """Seconds for each operation inside a subgraph on this device, without the launch and copies."""
     counted, rates, overhead = all_work(model), device_profile.throughput, device_profile.overhead
     share = 1.0 if device_profile.device.role == "last-resort" else _FUSED_SHARE
+    cached = _CPU_CACHE if device_profile.device.kind == "cpu" else math.inf
+
+    def moving(nbytes: int, rate: float) -> float:
+        if nbytes <= cached:
+            return nbytes / rate
+        return cached / rate + (nbytes - cached) / min(rate, rates["weights"])
+
+    # A lone elementwise operation also pays for a subgraph's edges, where some devices convert precision.
+    streaming = max(rates["elementwise"], rates["weights"])
     outputs = frozenset(model.outputs)
     after_product: set[str] = set()
     after_elementwise: set[str] = set()
@@ -34,18 +46,21 @@ def estimate(model: Model, device_profile: DeviceProfile) -> dict[str, float]:
         if operator_class == "free":
             cost = overhead * share
         elif operator_class in ARITHMETIC_CLASSES:
-            traffic = weight_bytes / rates["weights"] + (nbytes - weight_bytes) / rates["elementwise"]
-            cost = overhead * steps + max(arithmetic / rates[operator_class], traffic)
+            cost = max(arithmetic / rates[operator_class], weight_bytes / rates["weights"])
+            cost += overhead * steps + moving(nbytes - weight_bytes, streaming)
             fusing = after_product
         elif operation.op_type in _EPILOGUES and not after_product.isdisjoint(operation.inputs):
-            cost = (overhead + nbytes / rates["elementwise"]) * share
+            cost = (overhead + moving(nbytes, streaming)) * share
+            # Fusion does not save the reading of a second computed tensor, as in a residual connection.
+            if len(operation.reads) > 1 and not weight_bytes and share < 1:
+                cost += moving(nbytes, streaming) / 3
             fusing = after_product
         else:
             if operator_class in ("elementwise", "transcendental"):
                 fusing = after_elementwise
             if operator_class == "elementwise" and not after_elementwise.isdisjoint(operation.inputs):
                 operator_class = "chained"
-            cost = overhead + nbytes / rates[operator_class]
+            cost = overhead + moving(nbytes, rates[operator_class])
         if fusing is not None and _has_one_reader(model, operation, outputs):
             fusing.add(operation.writes[0])
         seconds[operation.name] = cost

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,14 +19,27 @@ from trivium.profiles.microbenchmarks import MICROBENCHMARKS, trivial
 from trivium.profiles.profile import CopyCost, DeviceProfile, OperatorClass, Profile
 from trivium.providers import registry
 from trivium.providers.interface import HOST, Device, Effort, HostExecutable, Memory, Settings, Store
+from trivium.providers.isolation import trial_compile
 
 logger = logging.getLogger(__name__)
 
-_SECONDS_PER_TIMING = 0.03
-_SECONDS_PER_DEVICE = 8.0
-"""No benchmark starts after this; the classes that are left keep their priors."""
+_SECONDS_PER_BURST = 0.01
+_LATER_ROUNDS = 3
+_SECONDS_PER_DEVICE = 7.0
+"""No benchmark starts after this."""
+_TRIAL_SECONDS = 15.0
+"""An accelerator compiles each benchmark in a child process first, in case its driver aborts or hangs."""
 _CHAIN = 33
 _LARGEST_SCALE = 64
+
+
+class _Benchmark:
+    """A compiled model and its best time so far. The best, since other load only ever adds time."""
+
+    def __init__(self, model: Model, run: Callable[[], object]) -> None:
+        self.model, self.run = model, run
+        run()
+        self.seconds = _time(run)
 
 
 def device_profile(device: Device, threads: int | None, cache: Store | None, measure: bool) -> DeviceProfile:
@@ -53,19 +67,35 @@ def device_profile(device: Device, threads: int | None, cache: Store | None, mea
 def measure_device(device: Device, threads: int | None = None) -> DeviceProfile:
     """Time the launch, copies and each operator class. What the device refuses keeps its prior."""
     deadline = time.perf_counter() + _SECONDS_PER_DEVICE
-    profile = default_profile(device, threads)
-    if device.space != HOST:
-        upload, download = _copy_costs(registry.provider(device.provider).memory(device))
-        profile = replace(profile, upload=upload, download=download, measured=True)
-    one, many = _time_model(profile, trivial(1)), _time_model(profile, trivial(_CHAIN))
-    if one is not None and many is not None:
-        overhead = min(max(many - one, 0.1 * one) / (_CHAIN - 1), one / 2)
-        profile = replace(profile, launch=one - overhead, overhead=overhead, measured=True)
-    for operator_class in MICROBENCHMARKS:
+    profile = prior = default_profile(device, threads)
+    one = _prepare(profile, trivial(1))
+    many = one and _prepare(profile, trivial(_CHAIN))
+    benchmarks: dict[OperatorClass, _Benchmark] = {}
+    skipped: list[OperatorClass] = []
+    for operator_class, build in MICROBENCHMARKS.items():
         if time.perf_counter() > deadline:
             logger.info("no time was left to measure %s on %s", operator_class, device.label)
-        else:
-            profile = _measure_class(profile, operator_class)
+            skipped.append(operator_class)
+        elif benchmark := _prepare_scaled(profile, build, one.seconds if one else profile.launch):
+            benchmarks[operator_class] = benchmark
+    # Clocks ramp up and neighbours come and go, for longer than one timing lasts: so time each again later.
+    for benchmark in [one, many, *benchmarks.values()] * _LATER_ROUNDS:
+        if benchmark and time.perf_counter() < deadline:
+            benchmark.seconds = min(benchmark.seconds, _time(benchmark.run))
+
+    if device.space != HOST and (one or benchmarks):
+        upload, download = _copy_costs(registry.provider(device.provider).memory(device))
+        profile = replace(profile, upload=upload, download=download, measured=True)
+    if one and many:
+        overhead = min(max(many.seconds - one.seconds, 0.1 * one.seconds) / (_CHAIN - 1), one.seconds / 2)
+        profile = replace(profile, launch=one.seconds - overhead, overhead=overhead, measured=True)
+    for operator_class, benchmark in benchmarks.items():
+        profile = _fit(profile, operator_class, benchmark.model, benchmark.seconds - profile.launch)
+    if skipped and benchmarks:
+        # A device too slow to finish is unlikely to live up to its priors in the classes that were left.
+        ratio = statistics.median(profile.throughput[name] / prior.throughput[name] for name in benchmarks)
+        guesses = {name: prior.throughput[name] * min(ratio, 1) for name in skipped}
+        profile = replace(profile, throughput={**profile.throughput, **guesses})
     return profile
 
 
@@ -78,19 +108,20 @@ def _recall(cache: Store | None, key: str) -> Profile | None:
         return None
 
 
-def _measure_class(profile: DeviceProfile, operator_class: OperatorClass) -> DeviceProfile:
+def _prepare_scaled(
+    profile: DeviceProfile, build: Callable[[int], Model], launch: float
+) -> _Benchmark | None:
+    """The benchmark at a size that suits the device: on a fast one it grows until it outlasts the launch."""
     device = profile.device
     scale = 1 if device.emulated or device.role == "last-resort" else 4 if device.kind == "cpu" else 16
-    while True:
-        model = MICROBENCHMARKS[operator_class](scale)
-        seconds = _time_model(profile, model)
-        if seconds is None:
-            return profile
-        profile = _fit(profile, operator_class, model, seconds - profile.launch)
-        # On a fast device, the work must grow until it stands out from the launch.
-        if seconds > 2 * profile.launch or scale >= _LARGEST_SCALE:
-            return profile
+    benchmark = _prepare(profile, build(scale))
+    while benchmark and benchmark.seconds < 2 * launch and scale < _LARGEST_SCALE:
         scale *= 4
+        larger = _prepare(profile, build(scale))
+        if larger is None:
+            break
+        benchmark = larger
+    return benchmark
 
 
 def _fit(
@@ -114,29 +145,34 @@ def _fit(
     return at(float(f"{fast:.3g}"))
 
 
-def _time_model(profile: DeviceProfile, model: Model) -> float | None:
-    """Seconds for a run with the inputs already on the device, or `None` if the device refuses the model."""
+def _prepare(profile: DeviceProfile, model: Model) -> _Benchmark | None:
+    """Compile the model and put its inputs on the device. `None` if the device refuses it."""
     device = profile.device
-    provider = registry.provider(device.provider)
+    provider, settings = registry.provider(device.provider), Settings(threads=profile.threads)
     try:
         if refusals := provider.support(device, model):
             logger.debug("%s refuses a benchmark: %s", device.label, dict(refusals))
             return None
-        executable = provider.compile(device, model, Settings(threads=profile.threads), Effort())
+        if device.kind != "cpu" and (
+            fault := trial_compile(device, model, settings, Effort(), _TRIAL_SECONDS)
+        ):
+            logger.info("%s failed a benchmark: %s", device.label, fault)
+            return None
+        executable = provider.compile(device, model, settings, Effort())
     except UnsupportedError as error:
         logger.debug("%s cannot compile a benchmark: %s", device.label, error)
         return None
     random = np.random.default_rng(0)
     arrays = [random.random(model.types[name].sizes, np.float32) for name in model.inputs]
     if isinstance(executable, HostExecutable):
-        return _time(lambda: executable.run(arrays))
+        return _Benchmark(model, lambda: executable.run(arrays))
     memory = provider.memory(device)
     inputs = [memory.allocate(model.types[name]) for name in model.inputs]
     for array, buffer in zip(arrays, inputs, strict=True):
         memory.upload(array, buffer)
     outputs = [memory.allocate(model.types[name]) for name in model.outputs]
     launch = executable.bind(inputs, outputs)
-    return _time(lambda: (launch(), memory.synchronize()))
+    return _Benchmark(model, lambda: (launch(), memory.synchronize()))
 
 
 def _copy_costs(memory: Memory) -> tuple[CopyCost, CopyCost]:
@@ -144,8 +180,12 @@ def _copy_costs(memory: Memory) -> tuple[CopyCost, CopyCost]:
 
     def copy(array: np.ndarray) -> tuple[float, float]:
         buffer = memory.allocate(ValueType.of(array))
-        upload = _time(lambda: (memory.upload(array, buffer), memory.synchronize()))
-        return upload, _time(lambda: memory.download(buffer))
+        calls = (
+            lambda: (memory.upload(array, buffer), memory.synchronize()),
+            lambda: memory.download(buffer),
+        )
+        upload, download = (min(_time(call) for _ in range(1 + _LATER_ROUNDS)) for call in calls)
+        return upload, download
 
     large = np.ones(1 << 20, np.float32)
     upload, download = (
@@ -156,14 +196,10 @@ def _copy_costs(memory: Memory) -> tuple[CopyCost, CopyCost]:
 
 
 def _time(call: Callable[[], object]) -> float:
-    """The lower quartile of repeated calls: other load only ever adds time, and the least is a fluke."""
-    call()
+    """The median of a short burst of calls, or one call if it is slow."""
     times: list[float] = []
-    spent = 0.0
-    # A slow call is timed once, and any other at least three times.
-    while spent < _SECONDS_PER_TIMING * (8 if len(times) < 3 else 1) and len(times) < 200:
+    while sum(times) < _SECONDS_PER_BURST and len(times) < 100:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-        spent += times[-1]
-    return sorted(times)[len(times) // 4]
+    return sorted(times)[(len(times) - 1) // 2]
