@@ -26,6 +26,20 @@ from trivium.providers.wgpu.operators.call import (
     widen,
 )
 
+_DECIDING = {
+    "Floor",
+    "Ceil",
+    "Round",
+    "Cast",
+    "Mod",
+    "Equal",
+    "Less",
+    "LessOrEqual",
+    "Greater",
+    "GreaterOrEqual",
+}
+"""Operators whose result can turn on the last bit of a quotient, which GPUs do not round correctly."""
+
 
 def scalar(function: str) -> Lowering:
     """The lowering of an operator that is one scalar function."""
@@ -55,9 +69,9 @@ def mean(call: Call, *tensors: Tensor) -> Tensor:
 
 
 def divide(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    return pointwise(
-        functools.partial(apply, "div_exact" if call.is_rounded and is_float(a) else "div"), a, b
-    )
+    readers = call.model.readers.get(call.operation.outputs[0], ())
+    exact = is_float(a) and any(reader.op_type in _DECIDING for reader in readers)
+    return pointwise(functools.partial(apply, "div_exact" if exact else "div"), a, b)
 
 
 def modulo(call: Call, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx.helper
 
+from trivium.graph.model import Model, Operation
 from trivium.providers.wgpu import storage
 from trivium.providers.wgpu.ir.node import FLOAT32, INT32, Index, Refusal, Value, apply, index, where
 from trivium.providers.wgpu.ir.tensor import Constant, Tensor, cast, elementwise, reshape
@@ -23,16 +26,47 @@ Known = Tensor | Sequence[int] | Sequence[float] | int | float
 """An argument that is an attribute in old opsets and a constant input in new ones."""
 
 
+_signature = functools.cache(inspect.signature)
+
+
 @dataclass(frozen=True)
 class Call:
-    op_type: str
-    opset: int
-    outputs: tuple[str, ...]
-    is_rounded: bool = False
-    """Whether its result is rounded or compared, so that its last bit matters."""
+    """One operation, as it is being lowered."""
+
+    operation: Operation
+    model: Model
+    captured: Mapping[str, Tensor]
+    """The values of the enclosing graph that its bodies read."""
+    lower: Callable[..., Sequence[Tensor | None]]
+    """`operators.lower`, for the operations in its bodies."""
+
+    @property
+    def op_type(self) -> str:
+        return self.operation.op_type
+
+    @property
+    def opset(self) -> int:
+        return self.model.opsets.get(self.operation.domain, 1)
 
     def wants(self, output: int) -> bool:
-        return output < len(self.outputs) and bool(self.outputs[output])
+        return any(self.operation.outputs[output : output + 1])
+
+    def invoke(
+        self, lowering: Lowering, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
+    ) -> Any:
+        """Call a lowering if its signature fits. An omitted input takes its parameter's default."""
+        signature, given = _signature(lowering), list(inputs)
+        while given and given[-1] is None:
+            given.pop()
+        try:
+            bound = signature.bind(self, *given, **attributes)
+        except TypeError as error:
+            raise Refusal(f"this form of {self.op_type} is not implemented: {error}") from error
+        for name in [name for name, value in bound.arguments.items() if value is None]:
+            if signature.parameters[name].default is inspect.Parameter.empty:
+                raise Refusal(f"its input {name!r} is missing")
+            bound.arguments[name] = signature.parameters[name].default
+        return lowering(*bound.args, **bound.kwargs)
 
 
 def known(argument: Known, name: str) -> np.ndarray:

@@ -81,7 +81,7 @@ def narrow(x: Tensor, axis: int, start: int, length: int, step: int = 1) -> Tens
 
 
 def split(call: Call, x: Tensor, split: Known = (), *, axis: int = 0, num_outputs: int = 0) -> list[Tensor]:
-    axis, count = axis_of(axis, x.rank), num_outputs or len(call.outputs)
+    axis, count = axis_of(axis, x.rank), num_outputs or len(call.operation.outputs)
     each = -(-x.shape[axis] // count)
     lengths = integers(split, "split") or [
         min(each, max(x.shape[axis] - each * at, 0)) for at in range(count)
