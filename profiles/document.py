@@ -193,6 +193,12 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
+def _number(text: str) -> float:
+    """JSON has one kind of number, so 4.0 is as good a count as 4."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
+
+
 def _repeated(value: _Repeated, place: str) -> _MistakeError:
     return _MistakeError(f"field {_inside(place, value.key)!r} appears twice. Remove one.")
 
@@ -206,9 +212,14 @@ def _parse(data: bytes | str) -> Any:
     if not text.strip():
         raise _MistakeError("it is empty. Make it again.")
     try:
-        return json.loads(text, object_pairs_hook=_object)
+        return json.loads(text, object_pairs_hook=_object, parse_float=_number)
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        before, after = text[: error.pos].rstrip()[-1:], text[error.pos : error.pos + 1]
+        if after in ("/", "#"):
+            cause = "it allows no comments"
+        elif before == "," and after in ("}", "]"):
+            cause = "remove the comma before this bracket"
         raise _MistakeError(
             f"line {error.lineno}, column {error.colno} is not valid JSON: {cause}."
         ) from None

@@ -20,7 +20,7 @@ _FUSED_SHARE = 0.1
 """What is left of an operation's cost once it is fused or reduced to a view. It is above zero, so that a
 plan has no reason to move such an operation away from its neighbours."""
 _CPU_CACHE = 4 << 20
-"""Bytes. Profiles are measured on less; what an operation moves beyond it goes at the speed of main memory."""
+"""Bytes. Profiles are measured on less; what an operation moves beyond it goes at main memory's speed."""
 
 
 def estimate(model: Model, device_profile: DeviceProfile) -> dict[str, float]:

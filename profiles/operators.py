@@ -128,8 +128,10 @@ def _convolution(operation: Operation, image: Shape, weight: Shape, output: Shap
     return "depthwise" if depthwise else "convolution", positions * math.prod(weight[1:])
 
 
-def _matmul(_: Operation, left: Shape, right: Shape, output: Shape, __: _Shapes) -> _Product:
-    return "matmul", math.prod(output) * math.prod(left[-1:])
+def _matmul(operation: Operation, left: Shape, right: Shape, output: Shape, _: _Shapes) -> _Product:
+    # A weight's shape is known where the other's may be a guess; but some operators pack or transpose it.
+    plain = len(right) == 2 and not operation.attribute_protos
+    return "matmul", math.prod(output) * (right[0] if plain else math.prod(left[-1:]))
 
 
 def _gemm(_: Operation, left: Shape, right: Shape, output: Shape, __: _Shapes) -> _Product:

@@ -50,8 +50,9 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files")
         TEXT.replace("\n", "\r\n").encode(),
         json.dumps(json.loads(TEXT), sort_keys=True),
         TEXT.replace("2.0", "2"),
+        TEXT.replace(": 3", ": 3.0").replace(": 1", ": 1.0"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_the_way_an_editor_saves_changes_nothing(data):
     assert FORMAT.loads(data) == RECIPE
@@ -72,6 +73,8 @@ def test_the_way_an_editor_saves_changes_nothing(data):
         ("0.5", "9" * 400, "which is too large"),
         ("0.5", "9" * 5000, "thousands of digits"),
         ("0.5", "0,5", "line 8, column"),
+        ("0.5,", "0.5, // tuned", "it allows no comments"),
+        ("null", "null,", "comma"),
         ("0.5", "[" * 100_000, "nested too deeply"),
         ('x": 3', 'x": 3.5', "'sizes[\"/layer.0/x\"]' is 3.5; expected"),
         ('"gpu"', '"tpu"', '\'steps[1].kind\' is "tpu"; expected one of "cpu", "gpu"'),

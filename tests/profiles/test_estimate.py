@@ -82,6 +82,19 @@ def test_open_lengths_follow_strides():
     assert work(model, operations[2]).arithmetic == 8 * work(model, operations[3]).arithmetic > 0
 
 
+def test_guessed_sizes_do_not_multiply_along_a_model():
+    operations, shapes = [], {"x0": ("batch", "length", 64)}
+    for at in range(10):
+        operations += [
+            make(f"turn{at}", "Transpose", [f"x{at}"], [f"t{at}"]),
+            make(f"fold{at}", "Reshape", [f"t{at}", "target"], [f"r{at}"]),
+            make(f"add{at}", "Add", [f"x{at}", f"r{at}"], [f"x{at + 1}"]),
+        ]
+        shapes |= {f"t{at}": None, f"r{at}": (None, None, None, None), f"x{at + 1}": None}
+    model = build(operations, shapes | {"target": (4,)})
+    assert work(model, operations[-1]).nbytes < 3 * work(model, operations[0]).nbytes * 2
+
+
 def test_a_loop_costs_its_body_times_its_trips():
     body = onnx.parser.parse_graph(
         "body (int64 i, bool go, float[1,512] h) => (bool go, float[1,512] next) { next = MatMul(h, w) }"
