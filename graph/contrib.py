@@ -1,4 +1,4 @@
-"""Type rules for the operators that onnxruntime defines and onnx does not."""
+"""Type rules where onnx has none: onnxruntime's own operators, and a few standard ones."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _Rule = Callable[[_Call], Sequence[ValueType]]
 
 def is_legacy(domain: str, op_type: str) -> bool:
     """Whether onnxruntime adds this operator to the standard domain."""
-    return (domain, op_type) in _RULES and domain == ""
+    return (domain, op_type) in _LEGACY
 
 
 def infer_outputs(operation: Operation, inputs: Sequence[ValueType | None]) -> list[ValueType]:
@@ -128,7 +128,7 @@ def _table(domain: str, rules: Mapping[str, _Rule]) -> dict[tuple[str, str], _Ru
     return {(domain, op_type): rule for names, rule in rules.items() for op_type in names.split()}
 
 
-_RULES = _table(
+_LEGACY = _table(
     "",
     {
         "Affine ImageScaler MeanVarianceNormalization ParametricSoftplus Scale ScaledTanh": _like_first,
@@ -137,7 +137,20 @@ _RULES = _table(
         "GivenTensorFill": lambda call: [ValueType(_FLOAT)],
         "LayerNormalization SimplifiedLayerNormalization": _normalization,
     },
+)
+_STANDARD = _table(
+    "",
+    {
+        "GreaterOrEqual LessOrEqual": lambda call: [
+            ValueType(None, _broadcast(call[0].shape, call[1].shape))
+        ],
+        "GroupNormalization": _like_first,
+    },
 ) | _table(
+    "ai.onnx.ml",
+    {"Imputer": _like_first, "Normalizer Scaler": lambda call: [ValueType(_FLOAT, call[0].shape)]},
+)
+_MICROSOFT = _table(
     "com.microsoft",
     {
         "BiasAdd BiasDropout BiasGelu BiasSoftmax FastGelu Gelu GroupNorm Inverse QuickGelu Trilu": _like_first,
@@ -182,3 +195,4 @@ _RULES = _table(
         "Unique": lambda call: [ValueType(call[0].dtype, (None,)), *[ValueType(_INT64, (None,))] * 2],
     },
 )
+_RULES = _LEGACY | _STANDARD | _MICROSOFT

@@ -14,6 +14,7 @@ from trivium.graph.errors import UnsupportedError
 from trivium.graph.model import Model, ValueType
 from trivium.graph.tensors import PACKED_BITS, stored_bytes
 from trivium.graph.types import element_type, type_proto
+from trivium.graph.weights import contiguous
 
 __all__ = ["EXTERNAL_LOCATION", "to_proto", "type_proto"]
 
@@ -74,7 +75,8 @@ def to_proto(model: Model, external: Callable[[str, np.ndarray], bool] | None = 
         elif data_type == onnx.TensorProto.STRING or data_type in PACKED_BITS:
             graph.initializer.append(onnx.numpy_helper.from_array(array, name))
         else:
-            graph.initializer.add(name=name, data_type=data_type, dims=array.shape, raw_data=array.tobytes())
+            data = (array if array.flags.c_contiguous else contiguous(array)).tobytes()
+            graph.initializer.add(name=name, data_type=data_type, dims=array.shape, raw_data=data)
     return proto
 
 

@@ -34,7 +34,7 @@ def extract(
         outputs=tuple(outputs),
         types={name: model.types[name] for name in (*outside, *written)},
         constants={name: model.constants[name] for name in outside if name in model.constants},
-        opsets=loadable_opsets(model.opsets, chosen),
+        opsets=loadable_opsets(model.opsets, chosen, model.types),
         custom_operators=model.custom_operators,
         origins={each.name: model.origins[each.name] for each in chosen if each.name in model.origins},
     )

@@ -13,7 +13,7 @@ import xxhash
 from trivium.graph import limits
 from trivium.graph.model import Model, ValueType
 from trivium.graph.types import element_type
-from trivium.graph.weights import release_pages
+from trivium.graph.weights import contiguous, release_pages
 
 _REMEMBERED_BYTES = 16 * limits.KIB
 _CHUNK_BYTES = 16 * limits.MIB
@@ -92,7 +92,9 @@ def _digest(array: np.ndarray) -> bytes:
 def _hash(array: np.ndarray) -> bytes:
     hasher = xxhash.xxh3_128()
     for chunk in _chunks(array):
-        hasher.update(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
+        hasher.update(
+            (chunk if chunk.flags.c_contiguous else contiguous(chunk)).reshape(-1).view(np.uint8).data
+        )
         if array.flags.c_contiguous:
             release_pages(chunk)
     release_pages(array)

@@ -12,9 +12,9 @@ import numpy as np
 from trivium.graph import limits
 from trivium.graph.errors import DataError, ModelError
 from trivium.graph.evaluate import VIEWS, can_evaluate, evaluate
-from trivium.graph.infer import Contradiction, infer_outputs
+from trivium.graph.infer import Contradiction, infer_outputs, tidied_operands
 from trivium.graph.model import Model, Operation, ValueType
-from trivium.graph.names import Names
+from trivium.graph.names import Names, with_renamed_values
 from trivium.graph.nodes import read_body
 from trivium.graph.opsets import loadable_opsets
 from trivium.graph.shapes import partial_value, shape_from_partial
@@ -134,6 +134,7 @@ class _Folder:
             if (branch := self._taken_branch(operation)) is not None:
                 pending.extend(reversed(branch))
                 continue
+            operation = self._tidied(operation)
             inferred = infer_outputs(operation, self.model, self.types, self.constants)
             results = [
                 type if type.is_static else merge(type, self.types.get(name, UNKNOWN))
@@ -166,10 +167,20 @@ class _Folder:
             inputs=inputs,
             types={name: type for name, type in self.types.items() if name in needed},
             constants={name: array for name, array in self.constants.items() if name in needed},
-            opsets=loadable_opsets(model.opsets, live),
+            opsets=loadable_opsets(model.opsets, live, self.types),
             overridable=(),
             origins={name: origin for name, origin in self.origins.items() if name in names},
         )
+
+    def _tidied(self, operation: Operation) -> Operation:
+        for position, array in tidied_operands(operation, self.constants).items():
+            name = f"{operation.inputs[position]}/tidied"
+            while name in self.types:
+                name += "_"
+            self.define(name, array)
+            inputs = (*operation.inputs[:position], name, *operation.inputs[position + 1 :])
+            operation = replace(operation, inputs=inputs)
+        return operation
 
     def _taken_branch(self, operation: Operation) -> list[Operation] | None:
         if operation.op_type != "If" or operation.domain:
@@ -178,26 +189,34 @@ class _Folder:
         if condition is None or condition.size != 1:
             return None
         body = operation.attributes["then_branch" if condition.item() else "else_branch"]
+        # The branch writes the If's outputs itself, since older opsets have no Identity for sequences.
+        pairs = [
+            (value.name, name) for value, name in zip(body.output, operation.outputs, strict=True) if name
+        ]
+        renamed = dict(pairs)
+        body = with_renamed_values(body, renamed)
         operations, constants = read_body(body, operation.name, self.names)
         for value in (*body.value_info, *body.output):
             self.types.setdefault(value.name, shapeless(value_type(value.type)))
         for name, array in constants.items():
             self.define(name, array)
         self.from_file.update(constants)
-        for value, name in zip(body.output, operation.outputs, strict=True):
-            if name:
-                alias = self.names.fresh(f"{operation.name}/output")
-                operations.append(Operation(alias, "Identity", (value.name,), (name,)))
+        for value, name in pairs:
+            if renamed[value] != name:
+                alias = self.names.fresh(f"{operation.name}/identity")
+                operations.append(Operation(alias, "Identity", (renamed[value],), (name,)))
         origin = self.origins.get(operation.name, operation.name)
         self.origins.update((each.name, origin) for each in operations)
         return operations
 
     def _fold_constant(self, operation: Operation, results: Sequence[ValueType]) -> bool:
         constants = self.constants
-        if not all(name in constants for name in operation.reads) or not can_evaluate(operation):
+        # CastLike reads only the dtype of its second input.
+        names = operation.inputs[:1] if operation.op_type == "CastLike" else operation.reads
+        if not all(name in constants for name in names) or not can_evaluate(operation):
             return False
         inputs = [constants.get(name) for name in operation.inputs]
-        cost = self._cost(operation, [constants[name] for name in operation.reads], results)
+        cost = self._cost(operation, [constants[name] for name in names], results)
         if cost is None or (cost > _SHAPE_BYTES and cost > self.allowance):
             return False
         arrays = evaluate(operation, inputs, results, self.opset)

@@ -82,17 +82,38 @@ def infer_outputs(
         if operation.attribute_protos and bodies(operation.attribute_protos):
             return _infer_control_flow(operation, schema, types, model.opsets)
         attributes = tuple([attribute.SerializeToString() for attribute in operation.attribute_protos])
-        data = (
-            () if op_type in _SHAPED_BY_SHAPES else tuple([_data(constants.get(n)) for n in operation.inputs])
+        data = ()
+        if op_type not in _SHAPED_BY_SHAPES:
+            arrays = [constants.get(name) for name in operation.inputs]
+            for position, array in tidied_operands(operation, constants).items():
+                arrays[position] = array
+                inputs = (*inputs[:position], ValueType.of(array), *inputs[position + 1 :])
+            data = tuple(map(_data, arrays))
+        is_small = sum(map(len, attributes)) <= _REMEMBERED_BYTES
+        infer = _infer_standard if is_small else _infer_standard.__wrapped__
+        results = infer(
+            op_type, domain, version, attributes, inputs, data, tuple(map(bool, operation.outputs))
         )
-        infer = (
-            _infer_standard if sum(map(len, attributes)) <= _REMEMBERED_BYTES else _infer_standard.__wrapped__
-        )
-        return infer(op_type, domain, version, attributes, inputs, data, tuple(map(bool, operation.outputs)))
+        if schema.has_type_and_shape_inference_function:
+            return results
+        return list(map(merge, results, contrib.infer_outputs(operation, inputs)))
     except _ONNX_ERRORS as error:
         given = ", ".join(str(type) for type in inputs if type is not None) or "no inputs"
         cause = " ".join(str(error).split("==>")[0].split()).rstrip(".")
         raise Contradiction(f"node {operation.name!r} ({op_type}) cannot take {given}: {cause}") from error
+
+
+def tidied_operands(operation: Operation, constants: Mapping[str, np.ndarray]) -> dict[int, np.ndarray]:
+    """Replacements, by position, for constants that engines accept at run time but onnx's inference rejects.
+
+    The inference sees them only once they are constants, so folding would otherwise break a working model.
+    """
+    if operation.domain or operation.op_type not in ("Pad", "Range"):
+        return {}
+    known = {position: constants[name] for position, name in enumerate(operation.inputs) if name in constants}
+    if operation.op_type == "Range":
+        return {position: array.reshape(()) for position, array in known.items() if array.shape == (1,)}
+    return {3: known[3].astype(np.int64)} if 3 in known and known[3].dtype == np.int32 else {}
 
 
 def check_bodies(model: Model) -> None:

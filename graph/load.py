@@ -31,7 +31,7 @@ def load(source: Source, custom_operators: Iterable[CustomOperator] = ()) -> Mod
     """Read a path, an `hf://` address, bytes or a `ModelProto`. Raises `ModelError` for anything invalid."""
     custom = {(operator.domain, operator.op_type): operator for operator in custom_operators}
     model = _read(open_source(source), custom)
-    model = replace(model, opsets=loadable_opsets(model.opsets, model.operations))
+    model = replace(model, opsets=loadable_opsets(model.opsets, model.operations, model.types))
     if model.opsets[""] < OLDEST:
         model = _upgrade(model)
     release_pages(model)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import onnx
 
@@ -40,8 +40,20 @@ def rename_values(node: onnx.NodeProto, rename: Callable[[str], str]) -> None:
     node.input[:] = [name and rename(name) for name in node.input]
     node.output[:] = [name and rename(name) for name in node.output]
     for body in bodies(node.attribute):
-        sparse = [tensor.values for tensor in body.sparse_initializer]
-        for value in (*body.input, *body.output, *body.value_info, *body.initializer, *sparse):
-            value.name = rename(value.name)
-        for inner in body.node:
-            rename_values(inner, rename)
+        _rename_graph(body, rename)
+
+
+def with_renamed_values(graph: onnx.GraphProto, renamed: Mapping[str, str]) -> onnx.GraphProto:
+    """A copy of a graph in which some values have other names."""
+    copy = onnx.GraphProto()
+    copy.CopyFrom(graph)
+    _rename_graph(copy, lambda name: renamed.get(name, name))
+    return copy
+
+
+def _rename_graph(graph: onnx.GraphProto, rename: Callable[[str], str]) -> None:
+    sparse = [tensor.values for tensor in graph.sparse_initializer]
+    for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
+        value.name = rename(value.name)
+    for node in graph.node:
+        rename_values(node, rename)

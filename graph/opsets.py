@@ -8,7 +8,7 @@ import onnx
 import onnx.defs
 
 from trivium.graph.errors import ModelError
-from trivium.graph.model import Operation
+from trivium.graph.model import Operation, ValueType
 from trivium.graph.operators import find_schema, operators_used
 
 OLDEST = 7
@@ -49,16 +49,40 @@ def complete_opsets(opsets: Mapping[str, int], operations: Sequence[Operation]) 
     return completed
 
 
-def loadable_opsets(opsets: Mapping[str, int], operations: Sequence[Operation]) -> Mapping[str, int]:
-    """The opsets, with the standard one moved into onnxruntime's range if that changes no operator."""
+def loadable_opsets(
+    opsets: Mapping[str, int], operations: Sequence[Operation], types: Mapping[str, ValueType] | None = None
+) -> Mapping[str, int]:
+    """The opsets, with the standard one moved into onnxruntime's range if that changes no operation.
+
+    With `types`, an operator that was only extended counts as unchanged where the extension is not used.
+    """
     version = opsets.get("", NEWEST)
     target = min(max(version, OLDEST), NEWEST)
     if target == version:
         return opsets
+    if types is not None:
+        operations = [each for each in operations if not _predates_extension(each, version, types)]
     for domain, op_type in operators_used(operations):
         if domain == "" and _since(op_type, version) != _since(op_type, target):
             return opsets
     return {**opsets, "": target}
+
+
+def _predates_extension(operation: Operation, version: int, types: Mapping[str, ValueType]) -> bool:
+    """Whether an operator that opset 29 extended is used here as it could be before."""
+    if operation.domain or _since(operation.op_type, version) != 29:
+        return False
+    operands = [types[name] for name in operation.inputs if name]
+    match operation.op_type:
+        case "Gemm":
+            return len(operands[0].shape or ()) == 2
+        case "GatherND":
+            return operands[1].dtype == "int64"
+        case "ScatterND":
+            return operands[1].dtype == "int64" and operation.attributes.get("reduction") != "mean"
+        case "ScatterElements":
+            return operation.attributes.get("reduction") != "mean"
+    return False
 
 
 def _since(op_type: str, version: int) -> int | None:

@@ -13,6 +13,9 @@ from trivium.graph.errors import ModelError
 from trivium.graph.model import Model
 
 
+_TILE = 256
+
+
 class _MappedFile(mmap.mmap):
     path: Path
     status: os.stat_result
@@ -28,6 +31,19 @@ def map_file(path: Path) -> np.ndarray:
     mapping.path = path.resolve()
     mapping.address = byte_bounds(data)[0]
     return data
+
+
+def contiguous(array: np.ndarray) -> np.ndarray:
+    """The array if it is aligned and in C order, and otherwise such a copy."""
+    if array.flags.c_contiguous or array.ndim != 2:
+        return np.require(array, requirements="CA")
+    # numpy transposes a matrix row by row, which misses the cache on every element of a large one.
+    copy = np.empty(array.shape, array.dtype)
+    for row in range(0, array.shape[0], _TILE):
+        for column in range(0, array.shape[1], _TILE):
+            tile = np.s_[row : row + _TILE, column : column + _TILE]
+            copy[tile] = array[tile]
+    return copy
 
 
 def release_pages(weights: Model | np.ndarray) -> None:
