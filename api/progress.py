@@ -1,0 +1,66 @@
+"""Shows on stderr how a long compile is going."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress as Bar
+
+    from trivium.tuner.budget import Budget
+
+_QUIET_SECONDS = 1.0
+
+
+@contextmanager
+def shown(seconds: float) -> Iterator[Budget]:
+    """A budget whose progress appears once it has taken a second.
+
+    A terminal gets a bar. `TRIVIUM_PROGRESS=1` gives other streams plain lines, and `0` silences both.
+    """
+    from trivium.tuner.budget import Budget
+
+    wish = os.environ.get("TRIVIUM_PROGRESS")
+    terminal = sys.stderr is not None and sys.stderr.isatty()
+    bar: Bar | None = None
+
+    def report(spent: float, activity: str) -> None:
+        nonlocal bar
+        if spent < _QUIET_SECONDS:
+            return
+        if not terminal:
+            print(f"[{spent:5.1f} s] {activity}", file=sys.stderr)
+            return
+        if bar is None:
+            bar = _start_bar(seconds)
+        bar.update(bar.task_ids[0], completed=spent, description=activity)
+
+    try:
+        yield Budget(seconds, report if wish != "0" and (terminal or wish == "1") else None)
+    finally:
+        if bar is not None:
+            bar.stop()
+
+
+def _start_bar(seconds: float) -> Bar:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+
+    limited = 0 < seconds < float("inf")
+    bar = Progress(
+        SpinnerColumn(),
+        BarColumn(bar_width=24),
+        TextColumn("{task.completed:.0f} s" + (f" of at most {seconds:g}" if limited else "")),
+        TextColumn("{task.description}", markup=False),
+        console=Console(stderr=True),
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+    )
+    bar.add_task("", total=seconds if limited else None)
+    bar.start()
+    return bar

@@ -1,0 +1,265 @@
+"""Builds, checks and times candidate plans, and keeps the few that could still win."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+import statistics
+from dataclasses import dataclass
+
+from trivium.partitioner.plan import Plan, Subgraph
+from trivium.providers.interface import Device
+from trivium.scheduler.frame import StepFailure
+from trivium.scheduler.program import Program
+from trivium.tuner.budget import Budget
+from trivium.tuner.compiler import CompileFailure, Compiler
+from trivium.tuner.costs import Costs, groups_of
+from trivium.tuner.evidence import Entry
+from trivium.tuner.faults import SEARCH_SECONDS, uncompilable
+from trivium.tuner.instance import Instance
+from trivium.tuner.race import Timing, race
+from trivium.tuner.support import Support
+from trivium.tuner.verifier import Difference, Verifier
+
+logger = logging.getLogger(__name__)
+
+_MOST_FINALISTS = 5
+_STILL_IN_REACH = 1.25
+"""A candidate that is this many times slower than the leader after a short race is dropped."""
+_FINAL_SHARE, _LONGEST_FINAL = 0.2, 6.0
+"""The part of the budget, and the most seconds, for the last race."""
+
+
+@dataclass(eq=False)
+class Candidate:
+    instance: Instance
+    program: Program
+    entry: Entry
+    plain: bool
+    """Whether it needs no margin to win, as the whole graph on one device with its default settings."""
+    difference: Difference = dataclasses.field(default_factory=Difference)
+    guest: bool = False
+    seconds: float = 0.0
+    """Its time on a scale that all candidates share, whatever the machine's load when each was timed."""
+
+    @property
+    def plan(self) -> Plan:
+        return self.program.plan
+
+
+class Contest:
+    def __init__(
+        self, support: Support, costs: Costs, compiler: Compiler, verifier: Verifier, budget: Budget
+    ) -> None:
+        self.support, self.costs, self.verifier, self.budget = support, costs, verifier, budget
+        self.finalists: list[Candidate] = []
+        self.entries: list[Entry] = []
+        self.notes: list[str] = []
+        self.disturbed = False
+        """Whether a device was lost meanwhile, so that the result should not be remembered."""
+        self.compiler = compiler
+        self._seen: set[object] = set()
+
+    @property
+    def leader(self) -> Candidate:
+        return min(self.finalists, key=lambda candidate: candidate.seconds)
+
+    @property
+    def base(self) -> Candidate | None:
+        """The best candidate that can be varied."""
+        own = [candidate for candidate in self.finalists if not candidate.guest]
+        return min(own, key=lambda candidate: candidate.seconds, default=None)
+
+    @property
+    def spare(self) -> float:
+        """Seconds left for new candidates."""
+        return max(0.0, self.budget.remaining - min(_FINAL_SHARE * self.budget.seconds, _LONGEST_FINAL))
+
+    def is_new(self, instance: Instance, plan: Plan) -> bool:
+        return _identity(instance, plan) not in self._seen
+
+    def skip(self, label: str, plan: Plan, why: str) -> None:
+        self._record(label, plan).outcome = f"not run: {why}"
+
+    def build(
+        self, label: str, instance: Instance, plan: Plan, *, plain: bool = False, check: bool = True
+    ) -> Candidate | None:
+        """Compile a plan and check it. A device is barred from what it cannot compile."""
+        self._seen.add(_identity(instance, plan))
+        entry = self._record(label, plan)
+        self.budget.announce(f"compiling {label}")
+        try:
+            program = self.compiler.program(instance, plan, self.spare / (4 if self.finalists else 2))
+            candidate = Candidate(instance, program, entry, plain)
+            if check:
+                self.budget.announce(f"checking {label}")
+                candidate.difference = self.verifier.check(instance, program)
+                entry.error = (
+                    candidate.difference.error if math.isfinite(candidate.difference.error) else None
+                )
+            return candidate
+        except CompileFailure as failure:
+            entry.outcome = f"failed to compile: {failure.reason}"
+            if failure.lost:
+                self._lose(failure.subgraph.device, failure.reason)
+            elif failure.subgraph.settings == self.costs.settings:
+                for operations, reason in uncompilable(self.compiler, instance, failure, self._patience()):
+                    self.support.bar(failure.subgraph.device, operations, reason)
+        except StepFailure as failure:
+            self._fail(entry, failure)
+        return None
+
+    def time(self, candidate: Candidate) -> bool:
+        """A short race against the leader, which teaches the cost model. False if it would not run."""
+        if candidate.difference.failure:
+            return False
+        self.budget.announce(f"timing {candidate.entry.label}")
+        runners = [candidate, self.leader] if self.finalists else [candidate]
+        try:
+            timings = self._race(runners, min(1.5, self.budget.remaining / 10), 5)
+            mine = timings[0]
+            scale = math.exp(mine.against(timings[1])[0]) * runners[1].seconds if runners[1:] else mine.median
+            candidate.seconds = candidate.entry.measured = scale
+            candidate.entry.spread = mine.spread
+            self._learn(candidate)
+        except StepFailure as failure:
+            self._fail(candidate.entry, failure)
+            return False
+        return True
+
+    def enter(self, outsider: Candidate) -> None:
+        """Race a plan that was verified elsewhere. It teaches the cost model nothing."""
+        outsider.guest = True
+        self.entries.append(outsider.entry)
+        if self.time(outsider):
+            self.admit(outsider)
+
+    def admit(self, candidate: Candidate) -> None:
+        """Take a verified candidate into the final, and free those that cannot win."""
+        import psutil
+
+        candidate.entry.outcome = "slower"
+        ranked = sorted([*self.finalists, candidate], key=lambda each: each.seconds)
+        # Each finalist holds the weights, and some engines hold them twice.
+        room = psutil.virtual_memory().available // max(1, 8 * candidate.instance.model.weight_bytes)
+        close = [each for each in ranked if each.seconds <= _STILL_IN_REACH * ranked[0].seconds]
+        best_plain = next((each for each in close if each.plain), close[0])
+        kept = dict.fromkeys([close[0], best_plain, *close])
+        self.finalists = list(kept)[: min(_MOST_FINALISTS, max(2, room))]
+
+    def reject(self, candidate: Candidate, *, blame: bool) -> bool:
+        """Record a wrong answer. With `blame`, bar the regions at fault, and say whether there were any."""
+        candidate.entry.outcome = f"rejected: {candidate.difference}"
+        if not blame:
+            return False
+        self.budget.announce(f"finding where {candidate.entry.label} goes wrong")
+        try:
+            culprits = self.verifier.blame(candidate.instance, candidate.program, self._patience())
+        except StepFailure as failure:
+            self._fail(candidate.entry, failure)
+            return True
+        for culprit in culprits:
+            difference = culprit.difference
+            if difference.error <= self.verifier.tolerance:
+                difference = candidate.difference
+            reason = f"it failed verification: {difference}"
+            self.support.bar(culprit.subgraph.device, culprit.subgraph.operations, reason)
+        for device in dict.fromkeys(culprit.subgraph.device for culprit in culprits):
+            own = [culprit for culprit in culprits if culprit.subgraph.device == device]
+            names = [name for culprit in own for name in culprit.subgraph.operations]
+            lost = names[0] if len(names) == 1 else f"{len(names)} operations from {names[0]} on"
+            self.notes.append(f"{device.label} failed verification, and lost {lost}: {candidate.difference}.")
+        return bool(culprits)
+
+    def final(self) -> Candidate:
+        """Race the finalists. Anything but a plain candidate must win by more than the noise."""
+        winner = self.leader
+        if len(self.finalists) > 1:
+            self.budget.announce(f"racing {len(self.finalists)} finalists")
+            winner = self._decide(min(0.8 * self.budget.remaining, _LONGEST_FINAL))
+        winner.entry.outcome = "won"
+        self.finalists = [winner]
+        return winner
+
+    def _decide(self, seconds: float) -> Candidate:
+        try:
+            timings = dict(zip(self.finalists, self._race(self.finalists, seconds), strict=True))
+        except StepFailure as failure:
+            sound = [each for each in self.finalists if not failure.devices & _device_ids(each.plan)]
+            if not sound:
+                raise
+            self.finalists, self.disturbed = sound, True
+            return self._decide(seconds / 2)
+        longest = max(timings.values(), key=lambda timing: len(timing.rounds))
+        for candidate, timing in timings.items():
+            candidate.seconds = longest.median * math.exp(timing.against(longest)[0])
+            candidate.entry.measured, candidate.entry.spread = candidate.seconds, timing.spread
+        fastest = self.leader
+        plain = min((each for each in timings if each.plain), key=lambda each: each.seconds, default=fastest)
+        if fastest is plain or timings[fastest].beats(timings[plain]):
+            return fastest
+        for candidate in timings:
+            if candidate.seconds < plain.seconds:
+                candidate.entry.outcome = "no faster beyond the noise"
+        return plain
+
+    def priced(self, candidate: Candidate) -> Program:
+        """The candidate's program, its plan carrying the best predictions now to be had."""
+        program = candidate.program
+        if candidate.entry.measured is not None:
+            self._learn(candidate)
+        plan = self.costs.price(candidate.instance, groups_of(program.plan))
+        program.plan = dataclasses.replace(plan, overlap=program.plan.overlap)
+        return program
+
+    def inputs(self, candidate: Candidate) -> list[object]:
+        return [self.verifier.feeds[0][name] for name in candidate.program.model.inputs]
+
+    def _race(self, runners: list[Candidate], seconds: float, *rounds: int) -> list[Timing]:
+        return race([each.program.rehearsal(self.inputs(each)) for each in runners], seconds, *rounds)
+
+    def _learn(self, candidate: Candidate) -> None:
+        plan = candidate.plan
+        if candidate.guest:
+            return
+        if len(plan.subgraphs) == 1 and not plan.transfers:
+            self.costs.learn(candidate.instance, plan.subgraphs[0], candidate.seconds)
+            return
+        count = 3 if candidate.seconds < self.budget.remaining / 50 else 1
+        traces = [candidate.program.trace(self.inputs(candidate)) for _ in range(count)]
+        times = [statistics.median(span.seconds for span in spans) for spans in zip(*traces, strict=True)]
+        scale = 1.0 if plan.overlap else candidate.seconds / (sum(times) or 1.0)
+        for span, seconds in zip(traces[0], times, strict=True):
+            if isinstance(span.work, Subgraph):
+                self.costs.learn(candidate.instance, span.work, scale * seconds)
+
+    def _record(self, label: str, plan: Plan) -> Entry:
+        emulated = any(subgraph.device.emulated for subgraph in plan.subgraphs)
+        self.entries.append(Entry(label, "not finished", len(plan.subgraphs), emulated, plan.predicted))
+        return self.entries[-1]
+
+    def _patience(self) -> float:
+        """Seconds for finding a fault: what is spare, or what it takes while there is no plan at all."""
+        return self.spare / 3 if self.finalists else max(self.spare / 2, SEARCH_SECONDS)
+
+    def _fail(self, entry: Entry, failure: StepFailure) -> None:
+        entry.outcome = f"failed: {failure}"
+        if not failure.devices:
+            raise failure
+        for device_id in failure.devices:
+            self._lose(self.costs.devices[device_id], str(failure))
+
+    def _lose(self, device: Device, reason: str) -> None:
+        logger.warning("%s failed while tuning, and is left out: %s", device.label, reason)
+        self.disturbed = True
+        self.support.lose(device, reason)
+        self.finalists = [each for each in self.finalists if device.id not in _device_ids(each.plan)]
+
+
+def _device_ids(plan: Plan) -> set[str]:
+    return {subgraph.device.id for subgraph in plan.subgraphs}
+
+
+def _identity(instance: Instance, plan: Plan) -> object:
+    return instance, plan.overlap, tuple(groups_of(plan))

@@ -1,0 +1,74 @@
+"""Profiles a machine, and plans for it from that profile on any other."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from trivium.graph.errors import DataError
+from trivium.graph.fingerprint import fingerprint
+from trivium.graph.model import Model
+from trivium.profiles.machine import Machine
+from trivium.profiles.measure import measure_device
+from trivium.profiles.profile import DeviceProfile, ModelProfile, Profile
+from trivium.providers.interface import Store
+from trivium.tuner.budget import Budget
+from trivium.tuner.compiler import Compiler
+from trivium.tuner.evidence import Outcome
+from trivium.tuner.instance import Shapes
+from trivium.tuner.inventory import Inventory
+from trivium.tuner.options import CompileOptions, ContextOptions
+from trivium.tuner.planning import Planning, profile_origin
+from trivium.tuner.samples import Feed
+from trivium.tuner.tuner import Order, Tuner
+
+
+def profile_machine(inventory: Inventory, budget: Budget) -> Profile:
+    """Measure each allowed device afresh."""
+    devices: list[DeviceProfile] = []
+    for device in inventory.allowed:
+        budget.announce(f"measuring {device.label}")
+        devices.append(measure_device(device, inventory.options.threads))
+    return Profile(Machine.current(), tuple(devices))
+
+
+def profile_model(tuner: Tuner, feeds: Sequence[Feed], machine: Profile, budget: Budget) -> ModelProfile:
+    """Time and verify the model on every device, at the first feed's shapes."""
+    planning = Planning(tuner.terms, tuner.instance(Order(feeds, True)), thorough=True)
+    for device in machine.devices:
+        planning.costs.replace_profile(device)
+    compiler = Compiler(tuner.terms.store)
+    deployment, _ = planning.search(compiler, tuner.verifier(feeds, compiler), budget)
+    return deployment.outcome.profile.models[0]
+
+
+def plan_from_profile(
+    source: Model, context: ContextOptions, options: CompileOptions, store: Store, sizes: Shapes | None = None
+) -> Outcome:
+    """Plan for the machine of `options.profile`, touching no device. The plan is verified when applied.
+
+    Open dimensions take `sizes`, or else those at which the model was profiled, or else stay open.
+    """
+    profile = options.profile
+    assert profile is not None
+    context = dataclasses.replace(context, threads=context.threads or profile.devices[0].threads)
+    inventory = Inventory(context, [each.device for each in profile.devices])
+    tuner = Tuner(source, inventory, options, store)
+    identity = fingerprint(source)
+    profiled = next((each.shapes for each in profile.models if each.fingerprint == identity), None)
+    declared = {name: source.types[name].sizes for name in source.inputs if source.types[name].is_static}
+    known = declared | dict(sizes or profiled or {})
+    missing = [name for name in tuner.open_inputs if name not in known]
+    if sizes and missing:
+        raise DataError(f"input {missing[0]!r} has open dimensions and no shape was given for it. Give one.")
+    planning = Planning(tuner.terms, tuner.form(known, None if missing or tuner.shape_inputs else {}))
+    instance, plan = planning.estimate()
+    evidence = planning.evidence(instance, profile_origin(profile))
+    evidence.verification = "not verified until it is applied"
+    if profile.model(identity, known) is None:
+        evidence.notes.append(
+            "The profile has no timings of this model at these shapes: costs are estimates."
+        )
+    if missing:
+        evidence.notes.append("The shapes are open, which rules out devices that need static ones.")
+    return Outcome(instance, plan, evidence)

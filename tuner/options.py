@@ -1,0 +1,72 @@
+"""What the caller asked for, checked once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Literal, get_args
+
+from trivium.graph.errors import DataError
+from trivium.providers.interface import Device
+
+if TYPE_CHECKING:
+    from trivium.partitioner.plan_file import SavedPlan
+    from trivium.profiles.profile import Profile
+
+PowerPreference = Literal["default", "high-performance", "low-power"]
+
+DEFAULT_BUDGET = 30.0
+
+
+@dataclass(frozen=True)
+class ContextOptions:
+    """Which devices may be used, and which are favoured."""
+
+    devices: tuple[str, ...] | None = None
+    prefer: str | None = None
+    power_preference: PowerPreference = "default"
+    accelerated: bool = True
+    emulate: bool = False
+    threads: int | None = None
+    adopted: Device | None = None
+    """The caller's own device. It replaces its provider's other devices, and is preferred."""
+
+    def __post_init__(self) -> None:
+        if self.devices is not None and not (self.devices and all(isinstance(d, str) for d in self.devices)):
+            raise DataError(f"devices is {list(self.devices)!r}; expected names such as ['gpu', 'cpu'].")
+        if self.prefer is not None and not isinstance(self.prefer, str):
+            raise DataError(f"prefer is {self.prefer!r}; expected one name, such as 'gpu'.")
+        if self.power_preference not in get_args(PowerPreference):
+            choices = ", ".join(map(repr, get_args(PowerPreference)))
+            raise DataError(f"power_preference is {self.power_preference!r}; expected one of {choices}.")
+        if self.threads is not None and not (isinstance(self.threads, Integral) and self.threads >= 1):
+            raise DataError(f"threads is {self.threads!r}; expected a whole number, 1 or more.")
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    """How one model is to be tuned."""
+
+    tolerance: float | None = None
+    pin: Mapping[str, str] = field(default_factory=dict)
+    budget: float = DEFAULT_BUDGET
+    profile: Profile | None = None
+    plan: SavedPlan | None = None
+
+    def __post_init__(self) -> None:
+        if self.tolerance is not None and not (_is_amount(self.tolerance) and math.isfinite(self.tolerance)):
+            raise DataError(f"tolerance is {self.tolerance!r}; expected a number, 0 or more, such as 1e-4.")
+        if not _is_amount(self.budget):
+            raise DataError(f"budget is {self.budget!r}; expected seconds, 0 or more.")
+        if not isinstance(self.pin, Mapping) or not all(
+            isinstance(text, str) for item in self.pin.items() for text in item
+        ):
+            raise DataError(f"pin is {self.pin!r}; expected a mapping such as {{'Conv': 'gpu'}}.")
+        if self.plan is not None and (self.pin or self.profile is not None):
+            raise DataError("a saved plan fixes every placement, so it cannot be given with pin or profile.")
+
+
+def _is_amount(value: object) -> bool:
+    return isinstance(value, Real) and float(value) >= 0

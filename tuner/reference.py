@@ -1,0 +1,70 @@
+"""Computes the answers that plans are checked against."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+from trivium.graph.errors import DeviceError, UnsupportedError
+from trivium.graph.model import Model
+from trivium.partitioner.assemble import assemble
+from trivium.providers.interface import Device, Settings
+from trivium.scheduler.program import Program
+from trivium.tuner.compiler import CompileFailure, Compiler
+from trivium.tuner.costs import arrange, skeleton
+from trivium.tuner.faults import uncompilable
+from trivium.tuner.instance import Instance
+from trivium.tuner.inventory import Inventory
+from trivium.tuner.samples import Feed
+from trivium.tuner.support import Support
+
+
+class Reference:
+    """The reference device, and for what it cannot run the last resort, and then any allowed device."""
+
+    def __init__(self, inventory: Inventory, compiler: Compiler, settings: Settings) -> None:
+        self._inventory, self._compiler, self._settings = inventory, compiler, settings
+        self.unchecked: set[str] = set()
+        """Operations that neither the reference nor the last resort runs, so nothing can check them."""
+
+    def evaluate(self, model: Model, feeds: Sequence[Feed]) -> list[Feed]:
+        """Each feed with the model's outputs added."""
+        program = self.program(model)
+        return [
+            {**feed, **dict(zip(model.outputs, program.run([feed[n] for n in model.inputs]), strict=True))}
+            for feed in feeds
+        ]
+
+    def program(self, model: Model) -> Program:
+        instance, support = Instance(model, model, {}), Support(())
+        while True:
+            placement = self._place(instance, support)
+            devices = list(dict.fromkeys(placement.values()))
+            problem = skeleton(instance, devices, {name: {d.id: 0.0} for name, d in placement.items()})
+            plan = assemble(problem, {name: device.id for name, device in placement.items()})
+            plan = arrange(
+                problem, [(each.device, self._settings, each.operations) for each in plan.subgraphs]
+            )
+            try:
+                return self._compiler.program(instance, plan)
+            except CompileFailure as failure:
+                if failure.lost:
+                    raise DeviceError(str(failure)) from failure
+                for operations, reason in uncompilable(self._compiler, instance, failure):
+                    support.bar(failure.subgraph.device, operations, reason)
+
+    def _place(self, instance: Instance, support: Support) -> dict[str, Device]:
+        inventory, placement = self._inventory, {}
+        waiting, causes = list(instance.model.by_name), []
+        ranks = (lambda: [inventory.reference], lambda: [inventory.last_resort], lambda: inventory.allowed)
+        for device in filter(None, itertools.chain.from_iterable(rank() for rank in ranks)):
+            refusals = support.refusals(instance, device)
+            taken = [name for name in waiting if name not in refusals]
+            placement |= dict.fromkeys(taken, device)
+            if device.role == "engine":
+                self.unchecked.update(taken)
+            if not (waiting := [name for name in waiting if name in refusals]):
+                return placement
+            causes.append((device, refusals))
+        reasons = "; ".join(dict.fromkeys(f"{d.label}: {refusals[waiting[0]]}" for d, refusals in causes))
+        raise UnsupportedError(f"no device can run {waiting[0]}: {reasons}")

@@ -1,0 +1,79 @@
+"""Makes up inputs for a model when the caller gives none."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from trivium.graph.errors import DataError
+from trivium.graph.model import Model
+from trivium.tuner.accuracy import is_float
+
+Feed = Mapping[str, Any]
+"""Values by name."""
+
+
+class UnfitSamples(DataError):
+    """Inputs to tune on could not be made up, or the reference rejected them."""
+
+
+_MOST_BYTES = 4 << 30
+_KEEPS_VALUES = {"Reshape", "Cast", "Identity", "Squeeze", "Unsqueeze", "Flatten", "Transpose"}
+
+
+def guess_shapes(model: Model, open_size: int = 64) -> dict[str, tuple[int, ...]]:
+    """The declared shape of each tensor input, with 1 for an open batch and `open_size` for other axes."""
+    shapes = {}
+    for name in model.inputs:
+        type = model.types[name]
+        if type.container is None:
+            shapes[name] = tuple(
+                size if isinstance(size, int) else open_size if axis and "batch" not in str(size) else 1
+                for axis, size in enumerate((1,) if type.shape is None else type.shape)
+            )
+    return shapes
+
+
+def make_up(model: Model, shapes: Mapping[str, tuple[int, ...]], seed: int = 0) -> dict[str, Any]:
+    """Seeded inputs. Floats are normal for even seeds, and positive for odd ones, for roots and logs."""
+    random = np.random.default_rng(seed)
+    feed = {}
+    for name in model.inputs:
+        dtype = model.types[name].dtype
+        if dtype is None or name not in shapes:
+            raise UnfitSamples(f"input {name!r} is a {model.types[name]}, which cannot be made up. Give it.")
+        shape = shapes[name]
+        if np.prod(shape, dtype=float) * dtype.itemsize > _MOST_BYTES:
+            raise UnfitSamples(f"input {name!r} has shape {shape}, which is too large to make up. Give it.")
+        if is_float(dtype):
+            values = random.uniform(0.1, 1, shape) if seed % 2 else random.standard_normal(shape)
+        elif dtype.kind == "O":
+            values = np.full(shape, "text", dtype=object)
+        elif dtype == np.bool_:
+            values = random.random(shape) < (1 if "mask" in name else 0.5)
+        else:
+            values = random.integers(*_integer_range(model, name, dtype), shape)
+        feed[name] = np.asarray(values).astype(dtype)
+    return feed
+
+
+def _integer_range(model: Model, name: str, dtype: np.dtype[Any]) -> tuple[int, int]:
+    """Any row of a table that the input indexes; any byte of an image; else 1, which is seldom invalid."""
+    names, rows = [name], []
+    while names:
+        current = names.pop()
+        for reader in model.readers.get(current, ()):
+            if reader.op_type in _KEEPS_VALUES and reader.inputs[0] == current:
+                names += reader.writes
+            elif reader.op_type == "Gather" and reader.inputs[1] == current:
+                table = model.types[reader.inputs[0]].shape or ()
+                axis = reader.attributes.get("axis", 0)
+                size = table[axis] if -len(table) <= axis < len(table) else None
+                rows.append(size if isinstance(size, int) and size > 0 else 1)
+    if rows:
+        return 0, min(rows)
+    if dtype in (np.uint8, np.int8) and "mask" not in name:
+        return 1, int(np.iinfo(dtype).max) + 1
+    return 1, 2

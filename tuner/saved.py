@@ -1,0 +1,81 @@
+"""Turns a saved plan back into a plan for this model on this machine."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from trivium.graph.errors import DataError, DeviceError
+from trivium.graph.fingerprint import fingerprint
+from trivium.graph.model import Model
+from trivium.partitioner.plan import Plan
+from trivium.partitioner.plan_file import SavedPlan
+from trivium.providers.interface import Device
+from trivium.tuner.costs import arrange, skeleton
+from trivium.tuner.instance import Instance, needed_for
+from trivium.tuner.inventory import Inventory
+from trivium.tuner.support import Support
+
+
+def check_model(saved: SavedPlan, source: Model) -> None:
+    if saved.fingerprint != (actual := fingerprint(source)):
+        raise DataError(
+            f"the plan was made for another model: its fingerprint is {saved.fingerprint}, and this model's "
+            f"is {actual}. The structure or the weights differ; run `trivium tune` on this one."
+        )
+
+
+def restore(
+    saved: SavedPlan, instance: Instance, inventory: Inventory, homes: Sequence[Device] = ()
+) -> tuple[Instance, Plan]:
+    """Boundaries and transfers are derived afresh, so that a plan edited by hand stays consistent."""
+    instance = instance.rewritten(saved.rewrites)
+    devices = {each.device: _find(each.device, inventory) for each in saved.subgraphs}
+    groups = [(devices[each.device], each.settings, each.operations) for each in saved.subgraphs]
+    listed = {name for _, _, names in groups for name in names}
+    if not listed <= instance.model.by_name.keys():
+        source = instance.source
+        if listed == needed_for(source, source.outputs).by_name.keys():
+            instance = instance.unfolded()
+    free = dict.fromkeys(devices, 0.0)
+    everywhere = dict.fromkeys(instance.model.by_name, free)
+    plan = arrange(skeleton(instance, list(dict.fromkeys((*homes, *devices.values()))), everywhere), groups)
+    predicted = {frozenset(each.operations): each.predicted for each in saved.subgraphs}
+    subgraphs = tuple(
+        dataclasses.replace(s, predicted=predicted[frozenset(s.operations)]) for s in plan.subgraphs
+    )
+    return instance, dataclasses.replace(plan, subgraphs=subgraphs, overlap=saved.overlap)
+
+
+def check_support(instance: Instance, plan: Plan, support: Support) -> None:
+    for subgraph in plan.subgraphs:
+        device, precision = subgraph.device, subgraph.settings.precision
+        if precision not in (None, *device.precisions):
+            raise DataError(
+                f"the plan sets precision {precision!r} for {device.label}, which has only "
+                f"{', '.join(device.precisions)}. Edit the plan, or tune from this machine's profile."
+            )
+        refusals = support.refusals(instance, device)
+        if refused := [name for name in subgraph.operations if name in refusals]:
+            raise DataError(
+                f"the plan puts {refused[0]!r} on {device.label}, which refuses it: {refusals[refused[0]]}. "
+                "Move it to another subgraph, or tune from this machine's profile."
+            )
+
+
+def changes(saved: SavedPlan, plan: Plan) -> list[str]:
+    """How the devices here differ from those that the plan was made for."""
+    then = {device.id: device for device in saved.devices}
+    return [
+        f"The plan was made for {now.id} with {field.replace('_', ' ')} {old!r}; here it is {new!r}."
+        for now in dict.fromkeys(subgraph.device for subgraph in plan.subgraphs)
+        for field in ("name", "driver", "engine_version")
+        if now.id in then and (old := getattr(then[now.id], field)) != (new := getattr(now, field))
+    ]
+
+
+def _find(device_id: str, inventory: Inventory) -> Device:
+    device = inventory.find(device_id)
+    if device is None or not inventory.allows(device):
+        raise DeviceError(inventory.absence(f"the plan needs {device_id!r}, which", [device_id]))
+    return device

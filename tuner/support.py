@@ -1,0 +1,169 @@
+"""Where each operation may go: what devices refuse, what they were barred from, and the caller's wishes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from trivium.graph import rewrite
+from trivium.graph.errors import DeviceError, UnsupportedError
+from trivium.graph.model import Model
+from trivium.providers import registry
+from trivium.providers.interface import HOST, Device
+from trivium.tuner.accuracy import LEAST_HALF_TOLERANCE
+from trivium.tuner.instance import Instance
+from trivium.tuner.inventory import Inventory, matches
+from trivium.tuner.pins import pin_for
+
+_MOST_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Choices:
+    """Device ids by operation."""
+
+    possible: Mapping[str, tuple[str, ...]]
+    favoured: Mapping[str, tuple[str, ...]]
+    """Those of `possible` that the caller prefers, or all of them."""
+    reasons: Mapping[str, str]
+    """Why the caller's options narrowed an operation's choice, where they did."""
+
+
+class Support:
+    def __init__(
+        self,
+        devices: Sequence[Device],
+        inventory: Inventory | None = None,
+        pin: Mapping[str, str] | None = None,
+        tolerance: float = 0.0,
+        known: Mapping[str, Mapping[str, str]] | None = None,
+    ) -> None:
+        """`known` holds refusals from a profile, by device id, which stand whatever a provider says here."""
+        self.devices = tuple(devices)
+        self._inventory, self._pin, self._tolerance = inventory, pin or {}, tolerance
+        self._barred = {device: dict(reasons) for device, reasons in (known or {}).items()}
+        self._answers: dict[tuple[Instance, str], Mapping[str, str]] = {}
+        self.lost: dict[str, str] = {}
+        """What went wrong with each device that failed as a whole, by its id."""
+
+    def refusals(self, instance: Instance, device: Device) -> dict[str, str]:
+        if device.id in self.lost:
+            return dict.fromkeys(instance.model.by_name, f"the device failed: {self.lost[device.id]}")
+        key = instance, device.id
+        if key not in self._answers:
+            self._answers[key] = _ask(device, instance.model)
+        barred = self._barred.get(device.id, {})
+        return {n: r for n, r in barred.items() if n in instance.model.by_name} | dict(self._answers[key])
+
+    def asked(self, instance: Instance) -> dict[str, dict[str, str]]:
+        """The refusals of each device that was asked, by its id."""
+        return {d.id: self.refusals(instance, d) for d in self.devices if (instance, d.id) in self._answers}
+
+    def bar(self, device: Device, operations: Iterable[str], reason: str) -> None:
+        self._barred.setdefault(device.id, {}).update(dict.fromkeys(operations, reason))
+
+    def lose(self, device: Device, reason: str) -> None:
+        self.lost[device.id] = reason
+
+    def covers(self, instance: Instance) -> bool:
+        """Whether every operation has a device that takes it."""
+        left = set(instance.model.by_name)
+        for device in self.devices:
+            left = left and left & self.refusals(instance, device).keys()
+        return not left
+
+    def choices(self, instance: Instance) -> Choices:
+        """Raises `UnsupportedError` where an operation has nowhere to go."""
+        refusals: dict[str, dict[str, str]] = {}
+
+        def able(name: str, devices: Iterable[Device]) -> tuple[str, ...]:
+            """The last resort, which is slow even to import, is asked only when no other device can."""
+            for group in (False, True):
+                asked = [device for device in devices if (device.role == "last-resort") == group]
+                for device in asked:
+                    if device.id not in refusals:
+                        refusals[device.id] = self.refusals(instance, device)
+                if found := tuple(device.id for device in asked if name not in refusals[device.id]):
+                    return found
+            return ()
+
+        tiers = self._inventory.preferences() if self._inventory else []
+        tiers = [(reason, [d for d in devices if d in self.devices]) for reason, devices in tiers]
+        pinned = self._pinned_devices()
+        exact = [
+            d for d in self.devices if d.precisions[0] == "f32" or self._tolerance >= LEAST_HALF_TOLERANCE
+        ]
+        possible, favoured, reasons, stuck = {}, {}, {}, []
+        for name in instance.model.by_name:
+            pattern = pin_for(instance.origin(name), self._pin) if pinned else None
+            if pattern in pinned:
+                assert pattern is not None
+                reasons[name] = f"pinned by {pattern!r}"
+                devices = pinned[pattern]
+                possible[name] = favoured[name] = able(name, devices)
+            else:
+                devices = self.devices
+                possible[name] = favoured[name] = able(name, exact) or able(name, devices)
+                for reason, tier in tiers:
+                    if found := able(name, tier):
+                        reasons[name], favoured[name] = reason, found
+                        possible[name] = tuple(dict.fromkeys((*found, *possible[name])))
+                        break
+            if not possible[name]:
+                stuck.append((name, {device.label: refusals[device.id][name] for device in devices}))
+        if stuck:
+            raise (DeviceError if self.lost else UnsupportedError)(_explain_stuck(instance, stuck, reasons))
+        return Choices(possible, favoured, reasons)
+
+    def better_forms(self, instance: Instance, devices: Sequence[Device]) -> Instance:
+        """The instance with each operation that a device refuses in an equivalent form that it runs."""
+        model, chosen = instance.model, {}
+        for device in devices:
+            offers = {
+                name: list(rewrite.equivalent_forms(model, model.by_name[name]))
+                for name in self.refusals(instance, device)
+                if name not in chosen
+            }
+            while trial := {name: forms.pop(0) for name, forms in offers.items() if forms}:
+                changed = rewrite.apply(model, trial)
+                refused = {changed.origins.get(name) for name in _ask(device, changed)}
+                chosen |= {name: form.name for name, form in trial.items() if name not in refused}
+                offers = {name: forms for name, forms in offers.items() if name not in chosen}
+        return instance.rewritten(chosen)
+
+    def _pinned_devices(self) -> dict[str, list[Device]]:
+        """By pattern. A pin to devices that are all out of use for now gives way, so that runs go on."""
+        pinned = {}
+        for pattern, selector in self._pin.items():
+            assert self._inventory is not None
+            if not any(matches(selector, device) for device in self._inventory.allowed):
+                raise DeviceError(self._inventory.absence(f"pin {pattern!r}: {selector!r}", [selector]))
+            if devices := [device for device in self.devices if matches(selector, device)]:
+                pinned[pattern] = devices
+        return pinned
+
+
+def _ask(device: Device, model: Model) -> Mapping[str, str]:
+    if device.provider not in registry.provider_names():
+        return dict.fromkeys(model.by_name, f"the provider {device.provider!r} is not installed")
+    refusals = dict(registry.provider(device.provider).support(device, model))
+    if device.space != HOST:
+        for operation in model.operations:
+            for name in (*operation.reads, *operation.writes):
+                if not model.types[name].is_static:
+                    refusals.setdefault(operation.name, f"{name!r} has no static shape: {model.types[name]}")
+    return refusals
+
+
+def _explain_stuck(
+    instance: Instance, stuck: Collection[tuple[str, Mapping[str, str]]], wishes: Mapping[str, str]
+) -> str:
+    lines = [f"no allowed device can run {len(stuck)} of the model's operations:"]
+    for name, reasons in list(stuck)[:_MOST_LISTED]:
+        wish = f", {wishes[name]}" if name in wishes else ""
+        causes = "; ".join(f"{device}: {reason}" for device, reason in reasons.items())
+        lines.append(f"  {name} ({instance.model.by_name[name].op_type}{wish}): {causes}")
+    if len(stuck) > _MOST_LISTED:
+        lines.append(f"  and {len(stuck) - _MOST_LISTED} more.")
+    lines.append("If devices= or pin rules out a device that could, use prefer=, which falls back.")
+    return "\n".join(lines)

@@ -1,0 +1,182 @@
+"""Checks a program against the reference, and finds where a wrong answer begins."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from trivium.graph.errors import DataError, UnsupportedError
+from trivium.graph.model import Model
+from trivium.graph.operators import is_random
+from trivium.partitioner.plan import Subgraph
+from trivium.scheduler.program import Program
+from trivium.tuner import accuracy
+from trivium.tuner.compiler import Compiler, piece_of
+from trivium.tuner.costs import arrange, skeleton
+from trivium.tuner.faults import SEARCH_SECONDS, is_over, part_of
+from trivium.tuner.instance import Instance, needed_for
+from trivium.tuner.reference import Reference
+from trivium.tuner.samples import Feed, UnfitSamples
+from trivium.tuner.segments import split
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The worst error of a run, and the tensor that has it."""
+
+    error: float = 0.0
+    tensor: str = ""
+    failure: str = ""
+    """What the device said, if it gave no answer at all."""
+
+    def __str__(self) -> str:
+        if self.failure:
+            return f"it failed on inputs that the reference takes: {self.failure}"
+        return f"{self.tensor!r} {accuracy.describe(self.error)}"
+
+
+@dataclass(frozen=True)
+class Culprit:
+    subgraph: Subgraph
+    difference: Difference
+
+
+class Verifier:
+    """`StepFailure` passes through: a lost device has not given a wrong answer."""
+
+    def __init__(
+        self, source: Model, feeds: Sequence[Feed], tolerance: float, reference: Reference, compiler: Compiler
+    ) -> None:
+        self.feeds, self.tolerance = feeds, tolerance
+        self._source, self._reference, self._compiler = source, reference, compiler
+
+    @property
+    def unchecked(self) -> set[str]:
+        return self._reference.unchecked
+
+    @cached_property
+    def expected(self) -> list[Feed]:
+        """From the model as it was loaded, so that folding and rewriting are checked too."""
+        try:
+            return self._reference.evaluate(needed_for(self._source, self._source.outputs), self.feeds)
+        except DataError as error:
+            raise UnfitSamples(str(error)) from error
+
+    @cached_property
+    def is_repeatable(self) -> bool:
+        """Whether two runs of the model agree. With random operators, that depends on the inputs."""
+        source = self._source
+        if not any(is_random(operation, source) for operation in source.operations):
+            return True
+        program = self._reference.program(needed_for(source, source.outputs))
+        return all(_compare(program, self.expected).error == 0 for _ in range(3))
+
+    def check(self, instance: Instance, program: Program) -> Difference:
+        if self.is_repeatable:
+            return _compare(program, self._matching(instance, self.expected))
+        # Compare all but the random operations, each subgraph fed with the reference's own random draws.
+        pieces = self._pieces(instance, program)
+        known = self._known(instance, pieces)
+        return _worst([self._test(instance, piece, known) for piece in pieces])
+
+    def blame(self, instance: Instance, program: Program, seconds: float = SEARCH_SECONDS) -> list[Culprit]:
+        """The smallest regions that are wrong even when given right inputs, in running order.
+
+        Where errors only add up, that is the region with the largest. It is empty if all runs on the
+        reference.
+        """
+        pieces = self._pieces(instance, program)
+        pieces = [piece for piece in pieces if piece.device.role == "engine" or piece.settings.options]
+        if not pieces:
+            return []
+        deadline = time.monotonic() + seconds
+        known = self._known(instance, pieces)
+        suspects = [Culprit(piece, self._test(instance, piece, known)) for piece in pieces]
+        guilty = [each for each in suspects if each.difference.error > self.tolerance]
+        if not guilty:
+            return [max(suspects, key=lambda each: each.difference.error)]
+        return [culprit for each in guilty for culprit in self._narrow(instance, each, known, deadline)]
+
+    def _narrow(
+        self, instance: Instance, culprit: Culprit, known: Sequence[Feed], deadline: float
+    ) -> Iterator[Culprit]:
+        subgraph, guilty = culprit.subgraph, []
+        names = subgraph.operations
+        halves = [] if is_over(deadline) else split(instance, names, 2)
+        if len(halves) > 1:
+            # A fault that needs operations on both sides of the cut, such as a bad fusion, is in the middle.
+            middle = [name for quarter in split(instance, names, 4)[1:-1] for name in quarter]
+            for group in (halves, [middle] if middle else []):
+                parts = [part_of(instance, subgraph, operations) for operations in group]
+                inner = self._extend(instance, names, parts, known)
+                suspects = [Culprit(part, self._test(instance, part, inner)) for part in parts]
+                if guilty := [(each, inner) for each in suspects if each.difference.error > self.tolerance]:
+                    break
+        if not guilty:
+            yield culprit
+        for each, inner in guilty:
+            yield from self._narrow(instance, each, inner, deadline)
+
+    def _pieces(self, instance: Instance, program: Program) -> list[Subgraph]:
+        model, pieces = instance.model, []
+        for subgraph in program.plan.subgraphs:
+            steady = [name for name in subgraph.operations if not is_random(model.by_name[name], model)]
+            if len(steady) == len(subgraph.operations):
+                pieces.append(subgraph)
+            elif steady:
+                pieces.append(part_of(instance, subgraph, steady))
+        return pieces
+
+    def _known(self, instance: Instance, pieces: Sequence[Subgraph]) -> list[Feed]:
+        return self._extend(
+            instance, list(instance.model.by_name), pieces, self._matching(instance, self.feeds)
+        )
+
+    def _extend(
+        self, instance: Instance, among: Sequence[str], pieces: Sequence[Subgraph], feeds: Sequence[Feed]
+    ) -> list[Feed]:
+        """The feeds with the reference's values at the pieces' edges."""
+        edges = (name for piece in pieces for name in (*piece.inputs, *piece.outputs))
+        if not (wanted := [name for name in edges if name not in feeds[0]]):
+            return list(feeds)
+        return self._reference.evaluate(needed_for(instance.model, wanted, among), feeds)
+
+    def _test(self, instance: Instance, subgraph: Subgraph, known: Sequence[Feed]) -> Difference:
+        """Run one subgraph alone on the reference's values."""
+        piece = piece_of(instance.model, subgraph)
+        alone = Instance(piece, piece, {})
+        device, names = subgraph.device, subgraph.operations
+        problem = skeleton(alone, [device], {name: {device.id: 0.0} for name in names})
+        try:
+            executable = self._compiler.executable(instance.model, subgraph, 0.0)
+        except UnsupportedError as error:
+            return Difference(math.inf, failure=str(error))
+        plan = arrange(problem, [(device, subgraph.settings, names)])
+        plan = dataclasses.replace(plan, subgraphs=(subgraph,))
+        return _compare(self._compiler.link(alone, plan, [executable]), known)
+
+    def _matching(self, instance: Instance, feeds: Sequence[Feed]) -> list[Feed]:
+        """The feeds that this form of the model takes."""
+        return [feed for feed in feeds if instance.takes(feed)]
+
+
+def _compare(program: Program, known: Sequence[Feed]) -> Difference:
+    model, differences = program.model, []
+    for values in known:
+        try:
+            outputs = program.run([values[name] for name in model.inputs])
+        except (DataError, UnsupportedError) as error:
+            return Difference(math.inf, failure=str(error))
+        differences += [
+            Difference(accuracy.error(output, values[name]), name)
+            for name, output in zip(model.outputs, outputs, strict=True)
+        ]
+    return _worst(differences)
+
+
+def _worst(differences: Sequence[Difference]) -> Difference:
+    return max(differences, key=lambda difference: difference.error, default=Difference())
