@@ -88,7 +88,7 @@ _TABLE: dict[str, dict[str, str]] = {
         "uint": "{0}",
         "bool": "u32({0})",
     },
-    "index": {
+    "nearest_int32": {
         "int": "{0}",
         "uint": "i32(min({0}, 0x7fffffffu))",
         "long": "int_nearest_long({0})",
@@ -100,7 +100,7 @@ FUNCTIONS: dict[str, dict[str, str]] = {
     for function, forms in _TABLE.items()
 }
 """Templates by function and family. `mod` has the divisor's sign and `fmod` the dividend's; `div_exact` is
-correctly rounded; `where` takes the condition first. Two are for scalars only: `index` is the nearest int32,
+correctly rounded; `where` takes the condition first. Two are for scalars only: `nearest_int32`, for indices,
 and `order` a uint32 that sorts as its argument does, with NaN highest."""
 
 _PREDICATES = {"equal", "not_equal", "less", "greater", "less_equal", "greater_equal", "is_nan", "is_inf"}
@@ -126,7 +126,7 @@ def result_type(function: str, dtypes: Sequence[DTypeLike]) -> np.dtype[Any]:
     _template(function, dtypes[-1])
     if function in _PREDICATES:
         return np.dtype(bool)
-    return np.dtype({"index": np.int32, "order": np.uint32}.get(function, dtypes[-1]))
+    return np.dtype({"nearest_int32": np.int32, "order": np.uint32}.get(function, dtypes[-1]))
 
 
 def apply(function: str, dtypes: Sequence[DTypeLike], arguments: Sequence[str], width: int = 1) -> str:

@@ -147,7 +147,7 @@ def replace(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
 
 def as_int32(number: Value) -> Value:
     """The nearest int32, so that a huge index stays out of range."""
-    return number if number.dtype == INT32 else apply("index", number, dtype=INT32)
+    return number if number.dtype == INT32 else apply("nearest_int32", number, dtype=INT32)
 
 
 def position(number: Value, extent: int) -> Index:

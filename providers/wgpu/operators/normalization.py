@@ -32,8 +32,13 @@ def softmax(call: Call, x: Tensor, *, axis: int | None = None) -> Tensor:
         result = layers.softmax(rows, axis)
     else:
         shifted = elementwise(lambda value, top: value - top, rows, reductions.largest(rows, [axis]))
-        powers = elementwise(lambda value: apply("exp", value), shifted)
-        result = elementwise(lambda value, log: value - log, shifted, reductions.log_sum(powers, [axis]))
+        # The peak's own 1 is kept out of the sum, so that a probability near 1 keeps its small logarithm.
+        peaks = reductions.total(elementwise(lambda value: where(value.equals(0), 1, 0), shifted), [axis])
+        rest = reductions.total(
+            elementwise(lambda v: where(v.equals(0), 0, apply("exp", v)), shifted), [axis]
+        )
+        logs = elementwise(lambda ones, others: apply("log1p", ones - 1 + others), peaks, rest)
+        result = elementwise(lambda value, log: value - log, shifted, logs)
     return cast(reshape(result, x.shape), x.dtype)
 
 

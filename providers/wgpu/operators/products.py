@@ -24,6 +24,11 @@ def biased(tensor: Tensor, bias: Tensor | None) -> Tensor:
     return tensor if bias is None else elementwise(lambda x, b: x + b, tensor, widen(bias))
 
 
+def swapped(x: Tensor) -> Tensor:
+    """With its last two axes exchanged, if it has two."""
+    return transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2)) if x.rank > 1 else x
+
+
 def gemm(
     call: Call,
     a: Tensor,
@@ -36,9 +41,7 @@ def gemm(
     transB: int = 0,
     broadcast: int = 1,
 ) -> Tensor:
-    if a.rank != 2 or b.rank != 2:
-        raise Refusal("its inputs are not matrices")
-    left, right = transpose(a, (1, 0)) if transA else a, transpose(b, (1, 0)) if transB else b
+    left, right = swapped(a) if transA else a, swapped(b) if transB else b
     product = scaled(layers.matmul(widen(left), widen(right)), alpha)
     return cast(biased(product, None if c is None or beta == 0 else scaled(widen(c), beta)), a.dtype)
 

@@ -217,7 +217,7 @@ def test_integer_functions_are_exact_and_wrap(evaluate, dtype):
         np.testing.assert_array_equal(call(evaluate, function, a), reference(a), function)
     np.testing.assert_array_equal(call(evaluate, "pow", a, b & 63), a ** (b & 63))
     nearest = [min(max(int(x), -(2**31)), 2**31 - 1) for x in a]
-    np.testing.assert_array_equal(call(evaluate, "index", a), nearest)
+    np.testing.assert_array_equal(call(evaluate, "nearest_int32", a), nearest)
 
 
 def convert(evaluate, x, target):
