@@ -43,10 +43,14 @@ class Kernel:
     name: str
     text: str
     tensors: tuple[Tensor, ...]
-    written: frozenset[Tensor]
     workgroups: tuple[int, int, int]
-    writable: tuple[bool, ...]
-    """Which bindings the text declares `read_write`."""
+    operation: str = ""
+    """The operation that its time is reported under."""
+
+
+def is_writable(tensor: Tensor) -> bool:
+    """Intermediates share a buffer, which one dispatch cannot bind as both `read` and `read_write`."""
+    return not isinstance(tensor, Source | Constant)
 
 
 class Shader:
@@ -59,7 +63,6 @@ class Shader:
         self._known: ChainMap[Any, str] = ChainMap()
         self._names = itertools.count()
         self._bindings: dict[Tensor, str] = {}
-        self._written: set[Tensor] = set()
         self._size, self._grid = 1, (1, 1, 1)
         self._repeats, self._iterations = 1, 0
 
@@ -157,16 +160,15 @@ class Shader:
     def read(self, tensor: Tensor, indices: Sequence[IndexLike]) -> Value:
         """An element, as it is at this point, of a tensor that this shader also writes."""
         position = self.text(ravel(indices, tensor.shape))
-        return self.let(storage.load(tensor.dtype, self.buffer(tensor), position), tensor.dtype)
+        text = storage.load(tensor.dtype, self.buffer(tensor), position, is_writable(tensor))
+        return self.let(text, tensor.dtype)
 
     def store(self, tensor: Tensor, indices: Sequence[IndexLike], value: Value) -> None:
         position, text = self.text(ravel(indices, tensor.shape)), self.text(value)
-        self.line(storage.store(tensor.dtype, self.buffer(tensor, written=True), position, text))
+        self.line(storage.store(tensor.dtype, self.buffer(tensor), position, text))
 
-    def buffer(self, tensor: Tensor, *, written: bool = False) -> str:
+    def buffer(self, tensor: Tensor) -> str:
         """The name of a stored tensor's array."""
-        if written:
-            self._written.add(tensor)
         return self._bindings.setdefault(tensor, f"buffer{len(self._bindings)}")
 
     def hoist(self, *nodes: Node) -> None:
@@ -193,7 +195,8 @@ class Shader:
         match node.operator:
             case "sum":
                 terms = [
-                    f"{'+-'[factor < 0]} {self.text(atom)}" + (f" * {abs(factor)}u" if abs(factor) > 1 else "")
+                    f"{'+-'[factor < 0]} {self.text(atom)}"
+                    + (f" * {abs(factor)}u" if abs(factor) > 1 else "")
                     for atom, factor in node.terms.items()
                 ]
                 text = " ".join(terms)[2:] if terms[0][0] == "+" else " ".join(["0u", *terms])
@@ -218,8 +221,11 @@ class Shader:
             case "load":
                 return self.read(node.detail, node.arguments).detail
         arguments = [self.text(argument) for argument in node.arguments]
+        if all(argument.operator == "constant" for argument in node.arguments):
+            # WGSL rejects a constant expression that overflows or divides by zero.
+            arguments[0] = self.variable(node.arguments[0]).name
         match node.operator:
-            case "index":
+            case "position":
                 text = f"i32({arguments[0]})"
             case "within":
                 text = f"{arguments[0]} < {node.detail}u"
@@ -254,20 +260,20 @@ class Shader:
     def finish(self) -> Kernel:
         if self._iterations > MOST_ITERATIONS:
             raise Refusal(f"it needs {self._iterations} steps in sequence, and some drivers stop at 65535")
-        # Intermediates share a buffer, which one dispatch cannot bind as both read and read_write.
-        writable = tuple(not isinstance(tensor, Source | Constant) for tensor in self._bindings)
         head = [
-            f"@group(0) @binding({slot}) var<storage, {'read_write' if write else 'read'}> "
-            f"{name}: {storage.array_type(tensor.dtype, write)};"
-            for slot, ((tensor, name), write) in enumerate(zip(self._bindings.items(), writable, strict=True))
+            f"@group(0) @binding({slot}) var<storage, {'read_write' if is_writable(tensor) else 'read'}> "
+            f"{name}: {storage.array_type(tensor.dtype, is_writable(tensor))};"
+            for slot, (tensor, name) in enumerate(self._bindings.items())
         ]
         body = "\n".join(self._lines)
         entry = (
             f"@compute @workgroup_size({self._size})\n"
             "fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) lane: u32) {"
         )
-        text = "\n".join([f"// {self.name}", *head, *self._declarations, scalars.prelude(body), entry, body, "}\n"])
-        return Kernel(self.name, text, tuple(self._bindings), frozenset(self._written), self._grid, writable)
+        text = "\n".join(
+            [f"// {self.name}", *head, *self._declarations, scalars.prelude(body), entry, body, "}\n"]
+        )
+        return Kernel(self.name, text, tuple(self._bindings), self._grid)
 
 
 @dataclass(frozen=True)

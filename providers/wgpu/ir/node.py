@@ -179,7 +179,7 @@ class Index(Node):
         """This index as a number to compute with."""
         if self.low == self.high:
             return constant(self.low, dtype)
-        return Value._intern("index", (self,), None, dtype=INT32).cast(dtype)
+        return Value._intern("position", (self,), None, dtype=INT32).cast(dtype)
 
 
 IndexLike = Index | int
@@ -257,7 +257,7 @@ def unravel(position: IndexLike, shape: Sequence[int]) -> tuple[Index, ...]:
 class Value(Node):
     """A scalar of a numpy dtype.
 
-    The structural operators are `constant`, `load`, `index`, `within`, `reduce` and `named`. `scalars.apply`
+    The structural operators are `constant`, `load`, `position`, `within`, `reduce` and `named`. `scalars.apply`
     gives the meaning of every other. A Python number beside a value takes that value's dtype.
     """
 
@@ -395,7 +395,7 @@ def rebuild(node: Any, arguments: Sequence[Any]) -> Any:
             return arguments[0].clamp(0, node.detail)
         case "within":
             return arguments[0].within(node.detail)
-        case "index":
+        case "position":
             return arguments[0].value()
         case "divide":
             return arguments[0] // node.detail

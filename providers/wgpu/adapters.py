@@ -1,0 +1,189 @@
+"""Finds adapters, and keeps the process's one `Gpu` for each of them and for each adopted device."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+from trivium.graph.errors import DataError, DeviceError
+from trivium.providers.interface import Device, Missing
+from trivium.providers.wgpu.capabilities import FEATURES, Capabilities
+
+if TYPE_CHECKING:
+    from trivium.providers.wgpu.gpu import Gpu
+
+logger = logging.getLogger(__name__)
+
+_BACKENDS = ("Metal", "Vulkan", "D3D12")
+_TYPES = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
+_FIXES = {
+    "linux": "Install your GPU's Vulkan driver. On Debian or Ubuntu, `sudo apt install mesa-vulkan-drivers` "
+    "covers AMD and Intel, and adds a software stand-in.",
+    "darwin": "wgpu needs Metal, which a virtual machine may lack.",
+}
+
+_lock = threading.RLock()
+_gpus: dict[str, Gpu] = {}
+_adopted: dict[Any, Device] = {}
+_adoptions = itertools.count(1)
+
+
+def list_devices(emulate: bool) -> Sequence[Device | Missing]:
+    with _lock:
+        found = _discover()
+    if isinstance(found, Missing):
+        return [found]
+    devices = [device for device, _ in found if emulate or not device.emulated]
+    if any(not device.emulated for device in devices):
+        return devices
+    cause = f"the only adapter, {found[0][0].name}, is software" if found else "wgpu found no adapter"
+    fix = _FIXES.get(sys.platform, "Install your GPU's current driver, which brings Vulkan or Direct3D 12.")
+    if found:
+        fix = "Install your GPU's Vulkan driver, or pass emulate=True (--emulate) to use the stand-in."
+    return devices or [Missing("wgpu GPU", cause, fix)]
+
+
+@cache
+def _discover() -> Sequence[tuple[Device, Any]] | Missing:
+    try:
+        with _captured_stderr():
+            adapters = _enumerate()
+    except Exception as error:  # A broken driver or native library can fail in any way.
+        return Missing("wgpu", f"it did not load: {error}", "Run `pip install --force-reinstall wgpu`.")
+
+    def rank(backend: str) -> tuple[int, int]:
+        kinds = [each.info["adapter_type"] for each in adapters if each.info["backend_type"] == backend]
+        return sum(kind != "CPU" for kind in kinds), min(len(kinds), 1)
+
+    # Every backend lists the same cards, and identical cards have no id to match them by.
+    best = max(_BACKENDS, key=rank)
+    chosen = [adapter for adapter in adapters if adapter.info["backend_type"] == best]
+    chosen.sort(
+        key=lambda adapter: (*_TYPES, adapter.info["adapter_type"]).index(adapter.info["adapter_type"])
+    )
+    return [(_describe(each, each, f"wgpu:{n}", f"wgpu:{n}"), each) for n, each in enumerate(chosen)]
+
+
+def _enumerate() -> list[Any]:
+    first_user = "wgpu" not in sys.modules
+    import wgpu
+    from wgpu.backends.wgpu_native import extras
+
+    if first_user:
+        # OpenGL takes most of a second to start, and is never chosen.
+        extras.set_instance_extras(backends=["Primary"])
+    return wgpu.gpu.enumerate_adapters_sync()
+
+
+@contextmanager
+def _captured_stderr() -> Generator[None]:
+    """Drivers print complaints about the display straight to the file descriptor. They go to the log."""
+    try:
+        original = os.dup(2)
+    except OSError:  # There is no stderr, as under pythonw.
+        yield
+        return
+    with tempfile.TemporaryFile() as file:
+        os.dup2(file.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+            file.seek(0)
+            if text := file.read().decode(errors="replace").strip():
+                logger.debug("while listing adapters: %s", text)
+
+
+def _describe(adapter: Any, limited: Any, id: str, space: str) -> Device:
+    """`limited` is the adapter or the device whose limits and features hold."""
+    info = adapter.info
+    software = info["adapter_type"] == "CPU"
+    return Device(
+        id=id,
+        kind="gpu",
+        provider="wgpu",
+        name=info["device"],
+        emulated=software,
+        space=space,
+        hardware="cpu" if software else id,
+        integrated=info["adapter_type"] == "IntegratedGPU",
+        engine_version=version("wgpu"),
+        driver=f"{info['backend_type']} {info['description']}".strip(),
+        capabilities=Capabilities.measure(limited.limits, limited.features, software).describe(),
+    )
+
+
+def _listed(adapter: Any) -> list[Device]:
+    """The listed devices that this adapter may be. wgpu makes new adapter objects on every request."""
+    found = _discover()
+    pairs = () if isinstance(found, Missing) else found
+    identity = ("vendor_id", "device_id", "adapter_type", "device")
+    return [each for each, own in pairs if all(own.info[key] == adapter.info[key] for key in identity)]
+
+
+def _register(adapter: Any, gpu_device: Any) -> Device:
+    from trivium.providers.wgpu.gpu import Gpu
+
+    id = next((device.id for device in _listed(adapter)), "wgpu:adopted")
+    device = _describe(adapter, gpu_device, id, f"{id}/{next(_adoptions)}")
+    _gpus[device.space] = Gpu(device, gpu_device)
+    return device
+
+
+def adopt(gpu_device: Any) -> Device:
+    import wgpu
+
+    if not isinstance(gpu_device, wgpu.GPUDevice):
+        raise DataError(f"gpu_device is a {type(gpu_device).__name__}. Pass a wgpu.GPUDevice.")
+    with _lock:
+        known = next((gpu.device for gpu in _gpus.values() if gpu.gpu_device is gpu_device), None)
+        return known or _register(gpu_device.adapter, gpu_device)
+
+
+def adopt_adapter(adapter: Any) -> Device:
+    import wgpu
+
+    if not isinstance(adapter, wgpu.GPUAdapter):
+        raise DataError(f"adapter is a {type(adapter).__name__}. Pass a wgpu.GPUAdapter.")
+    with _lock:
+        if len(listed := _listed(adapter)) == 1:
+            return listed[0]
+        if adapter not in _adopted:
+            _adopted[adapter] = _register(adapter, _request(adapter))
+        return _adopted[adapter]
+
+
+def _request(adapter: Any) -> Any:
+    import wgpu
+
+    try:
+        features = [feature for feature in FEATURES if feature in adapter.features]
+        return adapter.request_device_sync(label="trivium", required_features=features)
+    except (wgpu.GPUError, RuntimeError) as error:
+        raise DeviceError(f"{adapter.info['device']} did not open: {error}. Update its driver.") from error
+
+
+def open_gpu(device: Device) -> Gpu:
+    """The device's `Gpu`, which is created on first use."""
+    from trivium.providers.wgpu.gpu import Gpu
+
+    with _lock:
+        if device.space not in _gpus:
+            found = _discover()
+            for listed, adapter in () if isinstance(found, Missing) else found:
+                if listed.space == device.space:
+                    _gpus[device.space] = Gpu(listed, _request(adapter))
+                    break
+            else:
+                raise DeviceError(f"{device.id} is not on this machine. `trivium devices` lists what is.")
+        return _gpus[device.space]

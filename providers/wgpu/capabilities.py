@@ -1,0 +1,46 @@
+"""What the compiler may assume about a device, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, fields
+
+from trivium.providers.interface import Device
+
+FEATURES = ("timestamp-query",)
+"""The optional features that are used where present."""
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """The defaults are WebGPU's minimum limits."""
+
+    software: bool = False
+    """Whether shaders run on the CPU, which changes what makes a kernel fast."""
+    bindings: int = 8
+    binding_bytes: int = 128 << 20
+    buffer_bytes: int = 256 << 20
+    alignment: int = 256
+    timestamps: bool = False
+
+    @classmethod
+    def measure(cls, limits: Mapping[str, int], features: Collection[str], software: bool) -> Capabilities:
+        # Shaders address elements with 31 bits.
+        largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31 - 4)
+        return cls(
+            software=software,
+            bindings=min(limits["max-storage-buffers-per-shader-stage"], 16),
+            binding_bytes=largest,
+            buffer_bytes=limits["max-buffer-size"],
+            alignment=limits["min-storage-buffer-offset-alignment"],
+            timestamps="timestamp-query" in features,
+        )
+
+    @classmethod
+    def of(cls, device: Device) -> Capabilities:
+        saved = dict(device.capabilities)
+        known = [field for field in fields(cls) if field.name in saved]
+        return cls(**{field.name: type(field.default)(int(saved[field.name])) for field in known})  # pyright: ignore
+
+    def describe(self) -> tuple[tuple[str, str], ...]:
+        return tuple(sorted((name, str(int(value))) for name, value in asdict(self).items()))

@@ -1,0 +1,148 @@
+"""A compiled subgraph on a device: its weights, its arena, and launches that only encode and submit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import wgpu
+
+from trivium.graph.errors import DataError
+from trivium.graph.model import ValueType
+from trivium.providers.interface import DeviceExecutable, Launch
+from trivium.providers.wgpu.arena import Lifetime, live_peak, place
+from trivium.providers.wgpu.gpu import Dispatch, Gpu, Pipeline, Range, encode, padded
+from trivium.providers.wgpu.ir.tensor import Constant, Tensor
+from trivium.providers.wgpu.memory import WgpuBuffer
+from trivium.providers.wgpu.shader import Kernel, is_writable
+
+_FLUSHED_BYTES = 32 << 20
+"""wgpu holds a host copy of each queued write until it has run."""
+
+
+@dataclass(frozen=True)
+class _Step:
+    pipeline: Pipeline
+    workgroups: tuple[int, int, int]
+    bindings: tuple[Range | int, ...]
+    """A number stands for that buffer of the inputs followed by the outputs."""
+    group: Any
+    """The bind group, if it is the same for every launch."""
+
+
+class WgpuExecutable(DeviceExecutable):
+    """Launches share the arena. That is safe, since each is one submit and the queue runs them in order."""
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        kernels: Sequence[Kernel],
+        boundary: Sequence[Tensor],
+        input_types: Sequence[ValueType],
+        output_types: Sequence[ValueType],
+        *,
+        reuse: bool = True,
+    ) -> None:
+        self._gpu, self._types = gpu, (tuple(input_types), tuple(output_types))
+        self.kernel_names = tuple(kernel.name for kernel in kernels)
+        self.operations = tuple(kernel.operation for kernel in kernels)
+        """The operation that each dispatch is accounted to."""
+        places: dict[Tensor, Range | int] = {tensor: number for number, tensor in enumerate(boundary)}
+        lifetimes: dict[Tensor, Lifetime] = {}
+        weights: dict[Constant, None] = {}
+        for step, kernel in enumerate(kernels):
+            for tensor in kernel.tensors:
+                if isinstance(tensor, Constant):
+                    weights[tensor] = None
+                elif tensor not in places:
+                    first = lifetimes[tensor].first if tensor in lifetimes else step
+                    lifetimes[tensor] = Lifetime(_nbytes(tensor), first, step if reuse else len(kernels))
+        limits = gpu.capabilities
+        layout = place(lifetimes, max(limits.alignment, 64), limits.buffer_bytes)
+        self.arena_bytes = sum(layout.sizes)
+        """The memory that all intermediates take."""
+        self.live_bytes = live_peak(lifetimes)
+        """The largest sum of intermediates that are alive together."""
+        arenas = [gpu.buffer(size) for size in layout.sizes]
+        for tensor, (number, offset) in layout.places.items():
+            places[tensor] = (arenas[number], offset, _nbytes(tensor))
+        queued = 0
+        for tensor in weights:
+            buffer = gpu.buffer(_nbytes(tensor))
+            places[tensor] = (buffer, 0, buffer.size)
+            with gpu.using("uploading weights"):
+                gpu.memory.write(tensor.array, buffer, 0)
+            if (queued := queued + buffer.size) > _FLUSHED_BYTES:
+                gpu.memory.synchronize()
+                queued = 0
+        self._steps = [self._prepare(kernel, places) for kernel in kernels]
+
+    def _prepare(self, kernel: Kernel, places: dict[Tensor, Range | int]) -> _Step:
+        pipeline = self._gpu.pipeline(kernel.name, kernel.text, tuple(map(is_writable, kernel.tensors)))
+        bindings = tuple(places[tensor] for tensor in kernel.tensors)
+        ranges = [each for each in bindings if not isinstance(each, int)]
+        with self._gpu.using(f"binding {kernel.name}"):
+            group = self._gpu.bind_group(pipeline.layout, ranges) if len(ranges) == len(bindings) else None
+        return _Step(pipeline, kernel.workgroups, bindings, group)
+
+    def bind(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> WgpuLaunch:
+        buffers = [self._gpu.memory.own(buffer) for buffer in (*inputs, *outputs)]
+        for role, given, expected in zip(("input", "output"), (inputs, outputs), self._types, strict=True):
+            if tuple(buffer.type for buffer in given) != expected:
+                found, wanted = ", ".join(str(each.type) for each in given), ", ".join(map(str, expected))
+                raise DataError(f"the {role} tensors are ({found}); the graph expects ({wanted}).")
+        handles = [buffer.handle for buffer in buffers]
+        if any(handles.count(buffer.handle) > 1 for buffer in outputs):
+            raise DataError("an output's buffer is also an input or another output. Give each its own.")
+        dispatches = []
+        with self._gpu.using("binding buffers", DataError):
+            for buffer in buffers:
+                buffer.check()
+            for step in self._steps:
+                ranges = (
+                    (handles[each], 0, buffers[each].size) if isinstance(each, int) else each
+                    for each in step.bindings
+                )
+                group = step.group or self._gpu.bind_group(step.pipeline.layout, ranges)
+                dispatches.append((step.pipeline.handle, group, step.workgroups))
+        return WgpuLaunch(self._gpu, dispatches, buffers)
+
+    def scratch_launch(self) -> WgpuLaunch:
+        """A launch on zeroed buffers of its own."""
+        inputs, outputs = ([self._gpu.memory.allocate(type) for type in types] for types in self._types)
+        return self.bind(inputs, outputs)
+
+    def warm(self) -> None:
+        """Make drivers that compile a pipeline at its first dispatch do so now, on one workgroup each."""
+        launch = self.scratch_launch()
+        first = {pipeline: (pipeline, group, (1, 1, 1)) for pipeline, group, _ in launch.dispatches}
+        WgpuLaunch(self._gpu, list(first.values()), ())()
+        self._gpu.memory.reserve_staging(max((type.nbytes for type in self._types[1]), default=0))
+        self._gpu.memory.synchronize()
+
+
+class WgpuLaunch(Launch):
+    def __init__(self, gpu: Gpu, dispatches: Sequence[Dispatch], buffers: Sequence[WgpuBuffer]) -> None:
+        self._gpu, self.dispatches, self._buffers = gpu, dispatches, buffers
+
+    def __call__(self) -> None:
+        with self._gpu.using("running a subgraph"):
+            self._gpu.submit(self._encode)
+
+    def record(self, encoder: Any) -> None:
+        if not isinstance(encoder, wgpu.GPUCommandEncoder):
+            raise DataError(f"encoder is a {type(encoder).__name__}. Pass a wgpu.GPUCommandEncoder.")
+        if encoder._device is not self._gpu.gpu_device:  # wgpu has no public way to ask.
+            raise DataError("the encoder belongs to another device. Create it on the context's gpu_device.")
+        with self._gpu.using("recording a subgraph", DataError):
+            self._encode(encoder)
+
+    def _encode(self, encoder: Any) -> None:
+        for buffer in self._buffers:
+            buffer.check()
+        encode(encoder, self.dispatches)
+
+
+def _nbytes(tensor: Tensor) -> int:
+    return padded(tensor.size * tensor.dtype.itemsize)

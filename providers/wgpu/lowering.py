@@ -1,0 +1,163 @@
+"""Takes a model to the intermediate form, and says which operations a device cannot run."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from trivium.graph.errors import UnsupportedError
+from trivium.graph.model import Model, Operation, ValueType
+from trivium.providers.wgpu import custom, operators, storage
+from trivium.providers.wgpu.capabilities import Capabilities
+from trivium.providers.wgpu.fusion import fuse
+from trivium.providers.wgpu.ir.node import Refusal, ravel
+from trivium.providers.wgpu.ir.tensor import Computed, Constant, Source, Tensor, compute
+from trivium.providers.wgpu.kernels import check_kernel, plain_kernels
+
+building = threading.RLock()
+"""Held while nodes are built: two threads interning the same node at once would make two."""
+
+_LARGEST_KEYED_CONSTANT = 1024
+
+
+@dataclass(frozen=True)
+class Network:
+    """A model's boundary in the intermediate form. Each output is a distinct tensor that a kernel writes."""
+
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+
+def lower(model: Model, capabilities: Capabilities) -> Network:
+    tensors: dict[str, Tensor] = {}
+    for name in model.inputs:
+        type = model.types[name]
+        if not type.is_static:
+            raise UnsupportedError(f"input {name!r} is {type}; wgpu needs fixed sizes. Give samples=.")
+        tensors[name] = Source(type.sizes, type.dtype)
+    for operation in model.operations:
+        try:
+            _lower_operation(operation, model, tensors, capabilities)
+        except Refusal as refusal:
+            raise UnsupportedError(
+                f"wgpu cannot run {operation.name} ({operation.op_type}): {refusal}. Allow another device."
+            ) from None
+    outputs = _distinct([_tensor(name, model, tensors) for name in model.outputs])
+    return Network(tuple(tensors[name] for name in model.inputs), outputs)
+
+
+def refusals(model: Model, capabilities: Capabilities) -> dict[str, str]:
+    """Each operation is compiled alone, as far as WGSL. Operations that are alike share the verdict."""
+    verdicts: dict[Hashable, str | None] = {}
+    reasons = {}
+    for operation in model.operations:
+        key = _signature(operation, model)
+        if key not in verdicts:
+            with building:
+                verdicts[key] = _refusal(operation, model, capabilities)
+        if reason := verdicts[key]:
+            reasons[operation.name] = reason
+    return reasons
+
+
+def _refusal(operation: Operation, model: Model, capabilities: Capabilities) -> str | None:
+    types = {name: model.types[name] for name in operation.reads if name not in model.constants}
+    tensors: dict[str, Tensor] = {
+        name: Source(type.sizes, type.dtype) for name, type in types.items() if type.is_static
+    }
+    try:
+        _lower_operation(operation, model, tensors, capabilities)
+        outputs = _distinct([tensors[name] for name in operation.writes if name in tensors])
+        for step in fuse(outputs, capabilities.bindings):
+            for kernel in plain_kernels(step):
+                check_kernel(kernel, capabilities)
+    except (Refusal, UnsupportedError) as refusal:
+        return str(refusal)
+    return None
+
+
+def _signature(operation: Operation, model: Model) -> Hashable:
+    def describe(name: str) -> Hashable:
+        array = model.constants.get(name)
+        if array is None or array.dtype == object:
+            return model.types.get(name)
+        small = array.size <= _LARGEST_KEYED_CONSTANT
+        return model.types[name], array.tobytes() if small else array.dtype.kind == "f" or name
+
+    attributes = tuple(proto.SerializeToString() for proto in operation.attribute_protos)
+    values = (tuple(map(describe, names)) for names in (operation.inputs, operation.outputs))
+    return operation.domain, operation.op_type, attributes, *values
+
+
+def _tensor(name: str, model: Model, tensors: dict[str, Tensor]) -> Tensor:
+    if name not in tensors:
+        tensors[name] = Constant(model.constants[name])
+    return tensors[name]
+
+
+def _lower_operation(
+    operation: Operation, model: Model, tensors: dict[str, Tensor], capabilities: Capabilities
+) -> None:
+    for name in operation.reads:
+        _check_type(model.types[name], capabilities)
+    inputs = [_tensor(name, model, tensors) if name else None for name in operation.inputs]
+    first = Tensor((), bool).serial
+    if (operation.domain, operation.op_type) in model.custom_operators:
+        results = custom.lower(operation, model, inputs)
+    else:
+        results = operators.lower(operation, model, inputs)
+    for name, result in zip(operation.outputs, (*results, *[None] * len(operation.outputs)), strict=False):
+        if not name:
+            continue
+        type = model.types[name]
+        _check_type(type, capabilities)
+        if result is None:
+            raise Refusal(f"its output {list(operation.outputs).index(name)} has no kernel")
+        if (result.shape, result.dtype) != (type.shape, type.dtype):
+            raise Refusal(f"it gives {ValueType(result.dtype, result.shape)} where the model says {type}")
+        tensors[name] = result
+        _label(result, first, operation.name)
+
+
+def _check_type(type: ValueType, capabilities: Capabilities) -> None:
+    if type.container is not None:
+        raise Refusal(f"a GPU buffer cannot hold a value of type {type}")
+    if not type.is_static:
+        raise Refusal(f"the shape of a {type} tensor is not known before running")
+    if not storage.is_storable(type.dtype):
+        raise Refusal(f"WGSL has no type for {type}")
+    if type.nbytes > capabilities.binding_bytes:
+        raise Refusal(
+            f"a {type} tensor exceeds the device's binding size, {capabilities.binding_bytes} bytes"
+        )
+
+
+def _label(result: Tensor, first: int, name: str) -> None:
+    pending = [result]
+    while pending:
+        tensor = pending.pop()
+        if tensor.serial > first and not tensor.operation:
+            tensor.operation = name
+            pending += tensor.reads()
+
+
+def _distinct(results: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """For each result, a tensor of its own with the same bytes: what it merely reshapes, or else a copy."""
+    outputs: dict[Tensor, None] = {}
+    for result in results:
+        tensor = _reshaped(result)
+        if tensor in outputs or isinstance(tensor, Source | Constant) or getattr(tensor, "is_view", False):
+            tensor = compute(result.shape, result.__getitem__)
+            tensor.operation = result.operation
+        outputs[tensor] = None
+    return tuple(outputs)
+
+
+def _reshaped(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Computed) and tensor.is_view and tensor.value.operator == "load":
+        base = tensor.value.detail
+        same = ravel(tensor.value.arguments, base.shape) is ravel(tensor.axes, tensor.shape)
+        if same and base.size == tensor.size:
+            return base
+    return tensor

@@ -1,0 +1,172 @@
+"""A device's memory space: buffers of plain C-ordered bytes, our own or the caller's."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from trivium.graph.errors import DataError
+from trivium.graph.model import ValueType
+from trivium.providers.interface import Memory
+from trivium.providers.wgpu.gpu import Gpu, padded
+
+_Usage = wgpu.BufferUsage
+_STAGING = _Usage.MAP_READ | _Usage.COPY_DST
+_LARGEST_STAGING = 64 << 20
+
+
+class WgpuBuffer:
+    """A tensor on the device."""
+
+    def __init__(self, gpu: Gpu, handle: Any, type: ValueType, *, shared: bool) -> None:
+        self.gpu, self.handle, self.type = gpu, handle, type
+        self.nbytes = type.nbytes
+        self.size = min(padded(self.nbytes), handle.size)
+        self.shared = shared
+        """Whether the caller holds the handle too, and so may have destroyed or mapped it."""
+
+    @property
+    def gpu_buffer(self) -> Any:
+        """The `wgpu.GPUBuffer`, which holds the elements in C order from its start."""
+        self.shared = True
+        return self.handle
+
+    def check(self) -> None:
+        """Raise `DataError` if submitting work on this buffer would abort. The caller holds the device."""
+        if not self.shared:
+            return
+        if self.handle.map_state != "unmapped":
+            raise DataError(f"the GPUBuffer of a {self.type} tensor is mapped. Call its unmap() first.")
+        try:
+            # Encoding accepts a destroyed buffer. Binding it is the one call that tells.
+            self.gpu.bind_group(self.gpu.layout((False,)), [(self.handle, 0, 4)])
+        except wgpu.GPUValidationError as error:
+            if "destroyed" not in str(error):
+                raise
+            raise DataError(
+                f"the GPUBuffer of a {self.type} tensor was destroyed. Use a live one."
+            ) from error
+
+
+class WgpuMemory(Memory):
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._idle_staging: list[Any] = []
+        self._staging_lock = threading.Lock()
+
+    @property
+    def gpu_device(self) -> Any:
+        """The `wgpu.GPUDevice`."""
+        return self._gpu.gpu_device
+
+    def allocate(self, type: ValueType) -> WgpuBuffer:
+        _check_static(type)
+        return WgpuBuffer(self._gpu, self._gpu.buffer(type.nbytes), type, shared=False)
+
+    def wrap(self, gpu_buffer: Any, type: ValueType) -> WgpuBuffer:
+        """The caller's `wgpu.GPUBuffer` as a tensor, without a copy."""
+        _check_static(type)
+        if not isinstance(gpu_buffer, wgpu.GPUBuffer):
+            raise DataError(f"a {gpu_buffer.__class__.__name__} is not a GPU buffer. Pass a wgpu.GPUBuffer.")
+        if gpu_buffer._device is not self.gpu_device:  # wgpu has no public way to ask, and panics on a mix.
+            raise DataError("the GPUBuffer belongs to another device. Create it on the context's gpu_device.")
+        _check_usage(gpu_buffer, "STORAGE")
+        needed = padded(type.nbytes or 4)
+        if gpu_buffer.size < needed:
+            raise DataError(f"the GPUBuffer has {gpu_buffer.size} bytes; {type} needs {needed}. Enlarge it.")
+        buffer = WgpuBuffer(self._gpu, gpu_buffer, type, shared=True)
+        with self._gpu.using("wrapping a buffer", DataError):
+            buffer.check()
+        return buffer
+
+    def own(self, buffer: Any, usage: str = "STORAGE") -> WgpuBuffer:
+        """The buffer, once it is known to be of this space and to allow the usage."""
+        if not isinstance(buffer, WgpuBuffer) or buffer.gpu is not self._gpu:
+            raise DataError(f"a tensor is not on {self._gpu.device.space}. Create it in the same context.")
+        _check_usage(buffer.handle, usage)
+        return buffer
+
+    def upload(self, array: np.ndarray, buffer: Any) -> None:
+        buffer = self.own(buffer, "COPY_DST")
+        if array.dtype != buffer.type.dtype or array.shape != buffer.type.shape:
+            raise DataError(f"a {ValueType.of(array)} array does not fit a {buffer.type} tensor.")
+        with self._gpu.using("uploading"):
+            buffer.check()
+            self.write(array, buffer.handle, 0)
+
+    def write(self, array: np.ndarray, handle: Any, offset: int) -> None:
+        """Queue an array's bytes. The caller holds the device."""
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        if data.size % 4:
+            data = np.pad(data, (0, -data.size % 4))
+        if data.size:
+            self.gpu_device.queue.write_buffer(handle, offset, data)
+
+    def copy(self, source: Any, target: Any) -> None:
+        """Copy one tensor into another of its type, on the device."""
+        source, target = self.own(source, "COPY_SRC"), self.own(target, "COPY_DST")
+        if source.type != target.type:
+            raise DataError(f"a {source.type} tensor cannot be copied into a {target.type} tensor.")
+        with self._gpu.using("copying"):
+            source.check()
+            target.check()
+            if source.nbytes and source.handle is not target.handle:
+                arguments = (source.handle, 0, target.handle, 0, source.size)
+                self._gpu.submit(lambda encoder: encoder.copy_buffer_to_buffer(*arguments))
+
+    def download(self, buffer: Any) -> np.ndarray:
+        buffer = self.own(buffer, "COPY_SRC")
+        result = np.empty(buffer.type.sizes, buffer.type.dtype)
+        data = result.reshape(-1).view(np.uint8)
+        for start in range(0, data.size, _LARGEST_STAGING):
+            self._read(buffer, start, data[start : start + _LARGEST_STAGING])
+        return result
+
+    def synchronize(self) -> None:
+        # A map completes after all earlier work, and reports a lost device, which waiting on the queue does not.
+        self._read(None, 0, np.empty(4, np.uint8))
+
+    def _read(self, buffer: WgpuBuffer | None, start: int, into: np.ndarray) -> None:
+        size = padded(into.size)
+        staging = self._take_staging(size)
+        with self._gpu.using("downloading"):
+            if buffer is None:
+                self._gpu.submit(lambda encoder: encoder.clear_buffer(staging, 0, size))
+            else:
+                buffer.check()
+                self._gpu.submit(lambda e: e.copy_buffer_to_buffer(buffer.handle, start, staging, 0, size))
+            mapped = staging.map_async("READ_NOSYNC", 0, size)
+        # Other threads may queue work while this one waits.
+        with self._gpu.translating("waiting for its work"):
+            mapped.sync_wait()
+        with self._gpu.using("downloading"):
+            into[:] = np.frombuffer(staging.read_mapped(0, size, copy=False), np.uint8)[: into.size]
+            staging.unmap()
+        with self._staging_lock:
+            self._idle_staging.append(staging)
+
+    def _take_staging(self, size: int) -> Any:
+        """One staging buffer is kept for each download in flight, and grows to the largest seen."""
+        with self._staging_lock:
+            self._idle_staging.sort(key=lambda staging: staging.size)
+            staging = self._idle_staging.pop() if self._idle_staging else None
+        return staging if staging is not None and staging.size >= size else self._gpu.buffer(size, _STAGING)
+
+    def reserve_staging(self, nbytes: int) -> None:
+        """Make sure that a download of this size will allocate nothing."""
+        staging = self._take_staging(min(padded(nbytes), _LARGEST_STAGING))
+        with self._staging_lock:
+            self._idle_staging.append(staging)
+
+
+def _check_static(type: ValueType) -> None:
+    if not type.is_static or type.dtype == object:
+        raise DataError(f"a GPU tensor cannot have type {type}. Give it a numeric dtype and fixed sizes.")
+
+
+def _check_usage(handle: Any, usage: str) -> None:
+    if not handle.usage & getattr(_Usage, usage):
+        raise DataError(f"the GPUBuffer lacks the usage {usage}. Create it with wgpu.BufferUsage.{usage}.")
