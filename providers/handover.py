@@ -17,7 +17,7 @@ from trivium.graph.types import element_type
 
 # Shape inference reads small constants, and cannot read external ones.
 _INLINE_BYTES = 1024
-# Opset 29 gave these more types and clearer text, and left the meaning for their older types alone.
+# Opset 29 gave these more types and modes, and left the meaning of the older ones alone.
 _ONLY_WIDENED = {(name, 29) for name in ("Gemm", "GatherND", "ScatterND", "ScatterElements")}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,12 +20,13 @@ from trivium.providers.onnxruntime.session import open_session, session_options
 
 
 def compile_model(device: Device, model: Model, settings: Settings) -> HostExecutable:
-    options = session_options(settings)
+    options = session_options(device, settings)
     try:
         session = open_session(device, model, options)
     except Exception as error:
         raise engine.translate(error, device.id, running=False) from error
-    return wrap_session(device, model, session)
+    executable = wrap_session(device, model, session)
+    return executable if device.kind == "cpu" else _OneAtATime(executable)
 
 
 def wrap_session(device: Device, model: Model, session: Any) -> HostExecutable:
@@ -73,6 +75,18 @@ class _RawExecutable(_Executable):
             ]
         except Exception as error:
             raise engine.translate(error, self._device, running=True) from error
+
+
+class _OneAtATime(HostExecutable):
+    """DirectML and WebGPU, among others, do not allow two runs of a session at once."""
+
+    def __init__(self, executable: HostExecutable) -> None:
+        self._executable = executable
+        self._lock = threading.Lock()
+
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        with self._lock:
+            return self._executable.run(inputs)
 
 
 def _feed(value: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -13,6 +14,7 @@ from trivium.graph.model import Model
 from trivium.graph.weights import release_pages
 from trivium.providers import handover
 from trivium.providers.interface import Device, Settings
+from trivium.providers.native_output import captured_stderr
 from trivium.providers.onnxruntime import engine
 
 _FATAL = 4
@@ -44,14 +46,19 @@ def _engine_opsets() -> Mapping[str, int]:
     }
 
 
-def session_options(settings: Settings) -> Any:
+def session_options(device: Device, settings: Settings) -> Any:
     onnxruntime = engine.load()
     choices = dict(settings.options)
     level = _LEVELS.get(choices.pop("optimization", "all"))
     spinning = choices.pop("spinning", "off")
-    if level is None or spinning not in ("on", "off") or choices or settings.precision not in (None, "f32"):
+    if (
+        level is None
+        or spinning not in ("on", "off")
+        or choices
+        or settings.precision not in (None, *device.precisions)
+    ):
         raise UnsupportedError(
-            f"onnxruntime does not take {settings}. It computes in f32, and its options are "
+            f"{device.id} does not take {settings}. It computes in {device.precisions[0]}; its options are "
             f"optimization ({', '.join(_LEVELS)}) and spinning (on, off)."
         )
     options = onnxruntime.SessionOptions()
@@ -86,14 +93,16 @@ def open_session(device: Device, model: Model, options: Any, *, cpu_fallback: bo
         options.add_external_initializers_from_files_in_memory(
             list(files), buffers, [buffer.nbytes for buffer in buffers]
         )
-    providers = ["CPUExecutionProvider"]
+    providers: list[Any] | None = ["CPUExecutionProvider"]
     if device.id != engine.CPU:
         from trivium.providers.onnxruntime.accelerators import attach
 
         providers = attach(device, options)
         if not cpu_fallback:
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    session = engine.load().InferenceSession(serialized, options, providers, enable_fallback=False)
+    # Dawn prints warnings about a software adapter's limits.
+    with captured_stderr() if device.emulated else nullcontext():
+        session = engine.load().InferenceSession(serialized, options, providers, enable_fallback=False)
     wanted = dict(device.capabilities).get("execution_provider")
     if wanted is not None and wanted not in session.get_providers():
         raise RuntimeError(f"{wanted} did not start; its libraries or its driver may be missing")

@@ -59,7 +59,7 @@ def _operators() -> frozenset[tuple[str, str]]:
 def _prober(device: Device) -> Prober:
     def attempt(model: Model) -> str | None:
         try:
-            open_session(device, handover.without_weights(model), session_options(PROBE))
+            open_session(device, handover.without_weights(model), session_options(device, PROBE))
         except Exception as error:
             if len(model.operations) == 1 and type(error).__name__ == "NotImplemented":
                 operation = model.operations[0]
@@ -79,7 +79,7 @@ def _left_to_cpu(device: Device, model: Model, operations: Sequence[Operation]) 
     onnxruntime keeps shape arithmetic on the CPU, so it is asked about the whole graph."""
     if not operations:
         return {}
-    options = session_options(PROBE)
+    options = session_options(device, PROBE)
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     try:
         session = open_session(device, isolate(model, operations), options, cpu_fallback=True)

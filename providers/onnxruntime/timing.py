@@ -56,7 +56,7 @@ def _profile(
     device: Device, model: Model, settings: Settings, inputs: Sequence[Any], folder: Path
 ) -> tuple[onnx.GraphProto, list[dict[str, Any]]]:
     """The optimised graph, whose tensor names tell what was fused, and the profiler's events."""
-    options = session_options(settings)
+    options = session_options(device, settings)
     options.enable_profiling = True
     options.profile_file_prefix = str(folder / "profile")
     options.optimized_model_filepath = str(folder / "optimized.onnx")

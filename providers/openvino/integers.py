@@ -16,52 +16,16 @@ _OPEN_SIZE = 4096
 # `support` refuses what would be inexact even for values this small; the guard judges the real ones.
 _SMALL_VALUE = 32
 
-_MOVES_FIRST = frozenset(
-    [
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-        "Unsqueeze",
-        "Transpose",
-        "Identity",
-        "Expand",
-        "Tile",
-        "Slice",
-        "Split",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Cast",
-        "CastLike",
-    ]
-)
+_MOVES_FIRST = {
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Expand", "Tile"),
+    *("Slice", "Split", "Gather", "GatherElements", "GatherND", "Cast", "CastLike"),
+}
 _MOVES = _MOVES_FIRST | {"Concat"}
-_SELECTS = frozenset(
-    [
-        "Abs",
-        "Neg",
-        "Sign",
-        "Relu",
-        "Min",
-        "Max",
-        "Clip",
-        "Where",
-        "Div",
-        "Mod",
-        "Range",
-        "Pad",
-        "Trilu",
-        "ScatterND",
-        "ScatterElements",
-        "ReduceMin",
-        "ReduceMax",
-        "OneHot",
-        "Compress",
-        "ReverseSequence",
-        "DepthToSpace",
-        "SpaceToDepth",
-    ]
-)
+_SELECTS = {
+    *("Abs", "Neg", "Sign", "Relu", "Min", "Max", "Clip", "Where", "Div", "Mod", "Range", "Pad", "Trilu"),
+    *("ScatterND", "ScatterElements", "ReduceMin", "ReduceMax", "OneHot", "Compress", "ReverseSequence"),
+    *("DepthToSpace", "SpaceToDepth"),
+}
 _FINDS_POSITIONS = frozenset(["ArgMax", "ArgMin", "NonZero", "TopK", "MaxPool", "NonMaxSuppression"])
 _ARITHMETIC = frozenset(["Add", "Sub", "Mul", "Div", "Mod", "ReduceSum", "CumSum"])
 _ACCUMULATES = frozenset(("MatMulInteger", "ConvInteger"))
@@ -82,16 +46,17 @@ class IntegerBounds:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._wide = {name for name, value in model.types.items() if is_wide(value.dtype)}
-        self._fed = set(model.inputs)
+        self.fed = set(model.inputs)
+        """Values that depend on the contents of the inputs, and not just on their shapes."""
         self.sources = [name for name in model.inputs if name in self._wide]
         self._unbounded = set(self.sources)
         self._operations: list[Operation] = []
         for operation in model.operations:
             if operation.op_type in ("Shape", "Size"):
                 continue
-            fed = not self._fed.isdisjoint(operation.reads) or operation.op_type.startswith("Random")
+            fed = not self.fed.isdisjoint(operation.reads) or operation.op_type.startswith("Random")
             if fed:
-                self._fed.update(operation.writes)
+                self.fed.update(operation.writes)
             if self._wide.isdisjoint((*operation.reads, *operation.writes)):
                 continue
             self._operations.append(operation)
@@ -106,9 +71,9 @@ class IntegerBounds:
             for name, array in model.constants.items()
             if name in self._wide
         }
-        settled = [x for x in self._operations if self._fed.isdisjoint(x.writes)]
+        settled = [x for x in self._operations if self.fed.isdisjoint(x.writes)]
         self._settled_faults = dict(self._walk(settled, self._known))
-        self._operations = [x for x in self._operations if not self._fed.isdisjoint(x.writes)]
+        self._operations = [x for x in self._operations if not self.fed.isdisjoint(x.writes)]
 
     def inexact(self, magnitudes: Mapping[str, float]) -> dict[str, str]:
         """Why operations would be inexact, by name, if the sources reached these magnitudes."""
@@ -134,7 +99,7 @@ class IntegerBounds:
 
     def _walk(self, operations: Sequence[Operation], known: dict[str, float]) -> Iterator[tuple[str, str]]:
         for operation in operations:
-            fed = not self._fed.isdisjoint(operation.writes)
+            fed = not self.fed.isdisjoint(operation.writes)
             operands = {
                 name: max(known.get(name, 1), _OPEN_SIZE if fed and self._is_size(name) else 0)
                 for name in operation.reads
@@ -188,7 +153,7 @@ class IntegerBounds:
         return math.prod(sizes) if whole else max(sizes, default=1)
 
     def _is_size(self, name: str) -> bool:
-        return name not in self._fed and name not in self._model.constants
+        return name not in self.fed and name not in self._model.constants
 
     def _casts_floats(self, operation: Operation) -> bool:
         source = self._model.types[operation.inputs[0]].dtype if operation.inputs else None
@@ -208,7 +173,7 @@ class IntegerBounds:
         """Values that only ever bound a Slice. Exporters write "to the end" as the largest int64, and
         OpenVINO clamps constants, which keeps that meaning."""
         bounds: set[str] = set()
-        others = set(self._model.outputs) | self._fed
+        others = set(self._model.outputs) | self.fed
         for operation in reversed(self._operations):
             passes_on = operation.op_type in _MOVES and all(
                 name in bounds and name not in others for name in operation.writes

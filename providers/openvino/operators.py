@@ -1,108 +1,164 @@
-"""The operators that OpenVINO is trusted with, and the cases in which it gets them wrong."""
+"""The operators that OpenVINO is trusted with, and the cases in which it gets them wrong.
+
+The front end ignores attributes that it does not know, and a bad kernel can end the process, so an operator
+is refused until it has been compared with the reference.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
+import numpy as np
+
 from trivium.graph.model import Model, Operation
+from trivium.providers.handover import too_new
 
-ON_NPU = frozenset(
-    [
-        "Abs",
-        "Add",
-        "And",
-        "ArgMax",
-        "ArgMin",
-        "AveragePool",
-        "BatchNormalization",
-        "Cast",
-        "Ceil",
-        "Clip",
-        "Concat",
-        "Conv",
-        "ConvTranspose",
-        "Cos",
-        "DepthToSpace",
-        "DequantizeLinear",
-        "Div",
-        "Elu",
-        "Equal",
-        "Erf",
-        "Exp",
-        "Expand",
-        "Flatten",
-        "Floor",
-        "Gather",
-        "Gelu",
-        "Gemm",
-        "GlobalAveragePool",
-        "GlobalMaxPool",
-        "Greater",
-        "GreaterOrEqual",
-        "GroupNormalization",
-        "GRU",
-        "HardSigmoid",
-        "HardSwish",
-        "Identity",
-        "InstanceNormalization",
-        "IsNaN",
-        "LayerNormalization",
-        "LeakyRelu",
-        "Less",
-        "LessOrEqual",
-        "Log",
-        "LogSoftmax",
-        "LSTM",
-        "MatMul",
-        "Max",
-        "MaxPool",
-        "Min",
-        "Mish",
-        "Mul",
-        "Neg",
-        "Not",
-        "Or",
-        "Pad",
-        "Pow",
-        "PRelu",
-        "QuantizeLinear",
-        "Reciprocal",
-        "ReduceL2",
-        "ReduceMax",
-        "ReduceMean",
-        "ReduceMin",
-        "ReduceSum",
-        "Relu",
-        "Reshape",
-        "Resize",
-        "Sigmoid",
-        "Sin",
-        "Slice",
-        "Softmax",
-        "Softplus",
-        "SpaceToDepth",
-        "Split",
-        "Sqrt",
-        "Squeeze",
-        "Sub",
-        "Sum",
-        "Tanh",
-        "Tile",
-        "Transpose",
-        "Unsqueeze",
-        "Where",
-    ]
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+ON_NPU = _names("""
+    Abs Add And ArgMax ArgMin AveragePool BatchNormalization Cast Ceil Clip Concat Conv ConvTranspose Cos
+    DepthToSpace DequantizeLinear Div Elu Equal Erf Exp Expand Flatten Floor Gather Gelu Gemm
+    GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual GroupNormalization GRU HardSigmoid HardSwish
+    Identity InstanceNormalization IsNaN LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax LSTM
+    MatMul Max MaxPool Min Mish Mul Neg Not Or Pad Pow PRelu QuantizeLinear Reciprocal ReduceL2 ReduceMax
+    ReduceMean ReduceMin ReduceSum Relu Reshape Resize RMSNormalization Sigmoid Sin Slice Softmax Softplus
+    SpaceToDepth Split Sqrt Squeeze Sub Sum Swish Tanh Tile Transpose Unsqueeze Where
+""")
+TRUSTED = {
+    "": ON_NPU
+    | _names("""
+        Acos Acosh AffineGrid Asin Asinh Atan Atanh Attention BitwiseAnd BitwiseNot BitwiseOr BitwiseXor
+        CastLike Celu CenterCropPad Col2Im Compress ConstantOfShape ConvInteger Cosh CumSum DeformConv Dropout
+        Einsum EyeLike GatherElements GatherND GlobalLpPool GridSample Hardmax IsInf LpNormalization LpPool
+        LRN MatMulInteger Mean MeanVarianceNormalization Mod NonZero OneHot QLinearConv QLinearMatMul
+        RandomNormal RandomNormalLike RandomUniform RandomUniformLike Range ReduceL1 ReduceLogSum
+        ReduceLogSumExp ReduceProd ReduceSumSquare ReverseSequence RNN RoiAlign RotaryEmbedding Round Scatter
+        ScatterElements ScatterND Selu Shape Shrink Sign Sinh Size Softsign STFT Tan ThresholdedRelu TopK
+        Trilu Upsample Xor
+    """),
+    "com.microsoft": _names(
+        "BiasGelu FastGelu FusedMatMul Gelu MatMulNBits QuickGelu SkipLayerNormalization"
+    ),
+}
+_CHECKED_OPSETS = {"": 29}
+_WRONG = {
+    "BitShift": "OpenVINO's shifts saturate, and lose the sign",
+    "DFT": "OpenVINO ignores the axis input of DFT",
+    "DynamicQuantizeLinear": "OpenVINO rounds it differently, and gives an all-zero input a scale of zero",
+    "HammingWindow": "OpenVINO uses other coefficients",
+    "NonMaxSuppression": "OpenVINO also suppresses a box whose overlap equals the threshold",
+    "Unique": "OpenVINO returns the values in another order",
+    **dict.fromkeys(
+        ("If", "Loop", "Scan"), "what OpenVINO computes inside a body cannot be checked or guarded"
+    ),
+}
+_DTYPES = _names("float32 float16 bool int8 uint8 int32 int64")
+_WEIGHT_DTYPES = _DTYPES | _names("int4 uint4")
+_SATURATES = _names("Abs Add CumSum Div Einsum MatMul Mod Mul Neg Pow PRelu Sub Sum")
+_ATTENTION_ATTRIBUTES = _names(
+    "is_causal kv_num_heads q_num_heads qk_matmul_output_mode scale softcap softmax_precision"
 )
-_DTYPES = frozenset(("float32", "float16", "bool", "int8", "uint8", "int32", "int64"))
+_LOSES_NAN = _names("Clip Exp HardSigmoid Max MaxPool GlobalMaxPool Min ReduceMax ReduceMin Relu")
+# A test for NaN behind one of these is a safeguard of that layer, not a question about what came before.
+_MIXES = _names("Attention Conv ConvTranspose Gemm MatMul Softmax")
 
 
-def refusal(model: Model, operation: Operation) -> str | None:
-    if operation.op_type in ("If", "Loop", "Scan"):
-        return "control flow"
+def refusal(model: Model, operation: Operation, fed: Collection[str]) -> str | None:
+    """`fed` holds the values that depend on the contents of the inputs, and not just on their shapes."""
+    op_type = operation.op_type
+    if (operation.domain, op_type) in model.custom_operators:
+        return "it is a custom operator"
+    if op_type not in TRUSTED.get(operation.domain, ()):
+        return _WRONG.get(op_type, f"OpenVINO has no {op_type} that is known to be right")
     for name in (*operation.reads, *operation.writes):
         value = model.types[name]
-        if value.dtype is None or value.dtype.name not in _DTYPES:
-            return f"dtype {value}"
+        if value.dtype is None:
+            return f"OpenVINO takes only tensors of known type, and {name!r} is {value}"
+        if value.dtype == np.float64:
+            return "OpenVINO would compute float64 as float32"
+        if value.dtype.name not in (_WEIGHT_DTYPES if name in model.constants else _DTYPES):
+            return f"OpenVINO is not exact with {str(value).partition('[')[0]}"
+    result = model.types[operation.writes[0]].dtype if operation.writes else None
+    if result in (np.int8, np.uint8) and (op_type in _SATURATES or op_type in ("ReduceSum", "ReduceProd")):
+        return "OpenVINO's 8-bit arithmetic saturates, where ONNX's wraps"
+    return too_new(operation, model.opsets, _CHECKED_OPSETS) or _known_fault(model, operation, fed)
+
+
+def hiding_nan(model: Model) -> dict[str, str]:
+    """Operations that OpenVINO makes turn a NaN or infinity into a number, ahead of a test for one."""
+    tested: set[str] = set()
+    refused: dict[str, str] = {}
+    for operation in reversed(model.operations):
+        compares_with_itself = operation.op_type == "Equal" and len(operation.reads) == 1
+        if operation.op_type in ("IsNaN", "IsInf") or compares_with_itself:
+            tested.update(operation.reads)
+        elif not tested.isdisjoint(operation.writes) and operation.op_type not in _MIXES:
+            tested.update(x for x in operation.reads if getattr(model.types[x].dtype, "kind", "") == "f")
+            if operation.op_type in _LOSES_NAN:
+                refused[operation.name] = (
+                    f"OpenVINO's {operation.op_type} loses NaN, which the model tests for"
+                )
+    return refused
+
+
+def _known_fault(model: Model, operation: Operation, fed: Collection[str]) -> str | None:
+    def given(position: int) -> str:
+        return operation.inputs[position] if position < len(operation.inputs) else ""
+
+    def is_needed(position: int) -> bool:
+        name = operation.outputs[position] if position < len(operation.outputs) else ""
+        return name in model.readers or name in model.outputs
+
+    get = operation.attributes.get
+    match operation.op_type:
+        case "Attention":
+            if not _ATTENTION_ATTRIBUTES.issuperset(operation.attributes):
+                return "OpenVINO ignores attention windows"
+            if get("is_causal") and given(4):
+                return "OpenVINO misaligns the causal mask after past keys"
+        case "AveragePool" if get("ceil_mode") and get("count_include_pad"):
+            return "OpenVINO miscounts the padding with ceil_mode"
+        case "Cast" if _is_rounding(model, operation):
+            return "OpenVINO drops a cast to float16 and back"
+        case "Dropout" if given(2) and np.any(model.constants.get(given(2), True)):
+            return "OpenVINO has no training mode"
+        case "LSTM" | "GRU" | "RNN" if given(7) or get("input_forget"):
+            return "OpenVINO ignores peepholes and coupled gates"
+        case "Pad":
+            pads = model.constants.get(given(1), get("pads", 0))
+            if given(1) in fed or np.any(np.less(pads, 0)):
+                return "negative pads can corrupt OpenVINO's memory, and these may be negative"
+        case "RandomNormal" | "RandomNormalLike" | "RandomUniform" | "RandomUniformLike" if (
+            get("seed") is not None
+        ):
+            return "OpenVINO draws other numbers from a seed than the reference does"
+        case "Resize":
+            if (
+                get("antialias")
+                or get("exclude_outside")
+                or get("keep_aspect_ratio_policy", "stretch") != "stretch"
+            ):
+                return "OpenVINO ignores antialias, exclude_outside and keep_aspect_ratio_policy"
+        case "RoiAlign" if get("mode") == "max":
+            return "OpenVINO takes the maximum after interpolating, not before"
+        case "SpaceToDepth" if get("mode", "DCR") != "DCR":
+            return "OpenVINO ignores the mode of SpaceToDepth"
+        case "Tile" if given(1) not in model.constants:
+            return "OpenVINO can leave the result unwritten unless the repeats are constant"
+        case "TopK" if is_needed(1):
+            return "OpenVINO orders equal values differently"
+        case name if name.startswith("Reduce") and 0 in (model.types[given(0)].shape or ()):
+            return "OpenVINO reduces an empty tensor to other values"
     return None
 
 
-def hiding_nan(model):
-    return {}
+def _is_rounding(model: Model, cast: Operation) -> bool:
+    source, result = cast.inputs[0], cast.outputs[0]
+    return (
+        (model.types[source].dtype, model.types[result].dtype) == (np.float32, np.float16)
+        and result in model.readers
+        and all(reader.op_type == "Cast" for reader in model.readers[result])
+    )

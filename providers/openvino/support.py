@@ -19,9 +19,10 @@ _MOST_ROUNDS = 8
 
 
 def refusals(device: Device, model: Model) -> dict[str, str]:
-    refused = IntegerBounds(model).refusals() | operators.hiding_nan(model)
+    bounds = IntegerBounds(model)
+    refused = bounds.refusals() | operators.hiding_nan(model)
     for operation in model.operations:
-        reason = operators.refusal(model, operation)
+        reason = operators.refusal(model, operation, bounds.fed)
         if reason is None and device.space != HOST:
             reason = _accelerator_refusal(device, model, operation)
         if reason is not None:
