@@ -128,6 +128,19 @@ def test_what_fails_in_a_child_process_is_never_compiled_here(pretend, monkeypat
     assert (measure_device(DEVICE), pretend.compiles) == (PRIOR, 0)
 
 
+def test_a_slow_start_does_not_use_up_the_time_and_a_hang_does(pretend, monkeypatch):
+    def trial(device, model, settings, effort, timeout):
+        pretend.now += timeout if fault or not pretend.compiles else 0
+        return fault
+
+    monkeypatch.setattr(measure, "trial_compile", trial)
+    fault = None
+    assert measure_device(DEVICE).throughput == pytest.approx(TRUTH.throughput, rel=0.05)
+    fault, pretend.now = "it hung", 0
+    assert not measure_device(DEVICE).measured
+    assert pretend.now == measure._TRIAL_SECONDS
+
+
 def test_a_profile_is_measured_once_and_a_stale_one_is_named(pretend, tmp_path, caplog):
     caplog.set_level(logging.INFO)
     cache = Cache(tmp_path)
@@ -153,7 +166,8 @@ def test_a_lost_device_gets_its_priors_which_are_not_cached(pretend, tmp_path, c
     assert Cache(tmp_path).usage() == {}
 
 
-def check_real(device):
+def check_real(device, monkeypatch):
+    monkeypatch.setattr(measure, "_SECONDS_PER_DEVICE", math.inf)
     profile = measure_device(device)
     assert profile.measured
     assert profile.throughput["elementwise"] != default_profile(device).throughput["elementwise"]
@@ -165,12 +179,12 @@ def check_real(device):
 
 
 @pytest.mark.parametrize("name", ["onnxruntime:cpu", "openvino:cpu"])
-def test_a_real_engine_is_measured(name):
+def test_a_real_engine_is_measured(name, monkeypatch):
     devices = registry.discover(emulate=False, only=[name.partition(":")[0]]).devices
-    check_real(next(device for device in devices if device.id == name))
+    check_real(next(device for device in devices if device.id == name), monkeypatch)
 
 
 def test_a_real_adapter_is_measured(gpu, monkeypatch):
     monkeypatch.setattr(measure, "MICROBENCHMARKS", {"elementwise": MICROBENCHMARKS["elementwise"]})
-    check_real(gpu)
+    check_real(gpu, monkeypatch)
     isolation.shutdown()
