@@ -16,7 +16,8 @@ DEFAULT_BUDGET = 30.0
 
 # Whole programs, as short as a user's, so that each pays for its own imports and no others.
 PROGRAM = """
-import sys, time, numpy, {module}
+import sys, time, numpy
+{imports}
 model, inputs = sys.argv[1], dict(numpy.load(sys.argv[2]))
 start = time.perf_counter()
 run = {load}
@@ -27,9 +28,11 @@ run(inputs)
 
 def program(engine, budget):
     if engine != "trivium":
-        return PROGRAM.format(module=f"peers, {engine}", load=f"peers.plain_{engine}(model)")
+        return PROGRAM.format(imports=f"import peers, {engine}", load=f"peers.plain_{engine}(model)")
     option = "" if budget is None else f", budget={budget}"
-    return PROGRAM.format(module="trivium", load=f"trivium.compile(model, samples=[inputs]{option}).run")
+    return PROGRAM.format(
+        imports="from trivium import compile", load=f"compile(model, samples=[inputs]{option}).run"
+    )
 
 
 def launch(text, model, inputs):

@@ -46,7 +46,8 @@ def main():
             resident.append(harness.resident())
             harness.progress(f"round {number + 1} of {ROUNDS}: {resident[-1] / 1e6:,.0f} MB resident")
 
-    title = f"{arguments.calls:,} calls from {arguments.threads} threads, {len(set(lengths))} lengths"
+    used = set(lengths[np.concatenate(batches)])
+    title = f"{arguments.calls:,} calls from {arguments.threads} threads, {len(used)} lengths"
     report = harness.Report(title, arguments.json)
     wrong = sum(error > 1e-4 for error in errors["trivium"])
     report.add("wrong answers", wrong, unit="", at_most=0, note=f"worst error {max(errors['trivium']):.1e}")
