@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -152,13 +153,12 @@ def _prepare(profile: DeviceProfile, model: Model) -> _Benchmark | None:
     """Compile the model and put its inputs on the device. `None` if the device refuses it."""
     device = profile.device
     provider, settings = registry.provider(device.provider), Settings(threads=profile.threads)
+    isolated = device.kind != "cpu" and "isolation" not in os.environ.get("TRIVIUM_DISABLE", "").split(",")
     try:
         if refusals := provider.support(device, model):
             logger.debug("%s refuses a benchmark: %s", device.label, dict(refusals))
             return None
-        if device.kind != "cpu" and (
-            fault := trial_compile(device, model, settings, Effort(), _TRIAL_SECONDS)
-        ):
+        if isolated and (fault := trial_compile(device, model, settings, Effort(), _TRIAL_SECONDS)):
             logger.info("%s failed a benchmark: %s", device.label, fault)
             return None
         executable = provider.compile(device, model, settings, Effort())

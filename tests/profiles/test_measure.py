@@ -17,7 +17,7 @@ from trivium.profiles.machine import Machine, device_key
 from trivium.profiles.measure import device_profile, measure_device
 from trivium.profiles.microbenchmarks import MICROBENCHMARKS
 from trivium.profiles.profile import OPERATOR_CLASSES, CopyCost, Profile
-from trivium.providers import isolation, registry
+from trivium.providers import registry
 from trivium.providers.interface import Device, DeviceExecutable, Memory, Provider
 
 DEVICE = Device("pretend:gpu", "gpu", "pretend", emulated=True, space="pretend", driver="1.0")
@@ -186,5 +186,5 @@ def test_a_real_engine_is_measured(name, monkeypatch):
 
 def test_a_real_adapter_is_measured(gpu, monkeypatch):
     monkeypatch.setattr(measure, "MICROBENCHMARKS", {"elementwise": MICROBENCHMARKS["elementwise"]})
+    monkeypatch.setenv("TRIVIUM_DISABLE", "isolation")
     check_real(gpu, monkeypatch)
-    isolation.shutdown()
