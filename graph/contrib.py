@@ -131,8 +131,8 @@ def _table(domain: str, rules: Mapping[str, _Rule]) -> dict[tuple[str, str], _Ru
 _LEGACY = _table(
     "",
     {
-        "Affine ImageScaler MeanVarianceNormalization ParametricSoftplus Scale ScaledTanh": _like_first,
-        "MemcpyFromHost MemcpyToHost ThresholdedRelu": _like_first,
+        "Affine ImageScaler MeanVarianceNormalization ParametricSoftplus Scale": _like_first,
+        "MemcpyFromHost MemcpyToHost ScaledTanh ThresholdedRelu": _like_first,
         "Crop DynamicSlice GRUUnit": _dtype_of(0),
         "GivenTensorFill": lambda call: [ValueType(_FLOAT)],
         "LayerNormalization SimplifiedLayerNormalization": _normalization,

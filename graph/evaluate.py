@@ -16,9 +16,19 @@ logger = logging.getLogger(__name__)
 
 VIEWS = frozenset({"Flatten", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"})
 """Operators whose results share the memory of a contiguous operand."""
-# Operators that only move or count elements, and that onnx's evaluator is trusted with. The rest stay unfolded.
+# Operators that onnx's evaluator is trusted with. Those in neither this nor the table stay unfolded.
 _BY_REFERENCE = frozenset(
-    "ArgMax ArgMin CumSum EyeLike GatherElements GatherND Pad ScatterElements ScatterND".split()
+    {
+        "ArgMax",
+        "ArgMin",
+        "CumSum",
+        "EyeLike",
+        "GatherElements",
+        "GatherND",
+        "Pad",
+        "ScatterElements",
+        "ScatterND",
+    }
 )
 
 
@@ -60,7 +70,7 @@ def can_evaluate(operation: Operation) -> bool:
 def evaluate(
     operation: Operation, inputs: Sequence[np.ndarray | None], results: Sequence[ValueType], opset: int
 ) -> list[np.ndarray] | None:
-    """The outputs, which must have the inferred types `results`; or `None` to leave the operation as it is."""
+    """The outputs, which must have the inferred types `results`; or `None` to leave it unfolded."""
     try:
         with np.errstate(all="ignore"):
             if rule := _TABLE.get(operation.op_type):

@@ -22,7 +22,7 @@ from trivium.graph.types import UNKNOWN, merge, shapeless, value_type
 
 _SHAPE_BYTES = 8 * limits.RANK
 _WIDENED_BYTES = 64 * limits.KIB
-# The input positions whose values decide the shape of an output.
+# The input positions whose values decide the shape of an output, or which kernel computes it.
 _SHAPING_INPUTS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "If"), (0,)),
     **dict.fromkeys(("AffineGrid", "CenterCropPad", "Expand", "OneHot", "Reshape", "Split"), (1,)),
@@ -32,7 +32,10 @@ _SHAPING_INPUTS: dict[str, tuple[int, ...]] = {
         for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
     },
     "Col2Im": (1, 2),
+    "CumProd": (1,),
+    "CumSum": (1,),
     "DFT": (1, 2),
+    "Dropout": (1, 2),
     "MaxUnpool": (2,),
     "MelWeightMatrix": (0, 1),
     "Pad": (1, 3),
@@ -72,7 +75,7 @@ def fold(
 
 
 def shape_inputs(model: Model) -> tuple[str, ...]:
-    """The small inputs whose values, together with the shapes of all inputs, fix a shape that is open."""
+    """The small inputs whose values, together with the shapes of all inputs, fix a shape or an axis."""
     # For each value that could be folded, the inputs whose values that would take.
     needs: dict[str, frozenset[str]] = dict.fromkeys(("", *model.constants), frozenset())
     for name in model.inputs:
@@ -90,9 +93,11 @@ def shape_inputs(model: Model) -> tuple[str, ...]:
             continue
         positions = _SHAPING_INPUTS.get(operation.op_type, ())
         shaping = [name for position, name in enumerate(operation.inputs) if position in positions]
-        if shaping and all(name in needs for name in shaping):
-            if not all(model.types[name].is_static for name in operation.writes):
-                found.update(*(needs[name] for name in shaping))
+        is_settled = operation.op_type == "If" and all(
+            model.types[name].is_static for name in operation.writes
+        )
+        if not is_settled and all(name in needs for name in shaping):
+            found.update(*(needs[name] for name in shaping))
         if operation.op_type in ("Shape", "Size"):
             needs[operation.outputs[0]] = frozenset()
         elif can_evaluate(operation) and all(name in needs for name in operation.inputs):
@@ -275,8 +280,8 @@ class _Folder:
             # Dequantising or widening a stored weight makes it at most eight times larger.
             if size > 8 * self.model.weight_bytes:
                 raise ModelError(
-                    f"node {operation.name!r} ({operation.op_type}) asks for the constant {self.types[name]} of "
-                    f"{size / limits.GIB:,.1f} GiB, over the limit of "
+                    f"node {operation.name!r} ({operation.op_type}) asks for the constant "
+                    f"{self.types[name]} of {size / limits.GIB:,.1f} GiB, over the limit of "
                     f"{limits.COMPUTED_CONSTANT_BYTES // limits.GIB} GiB. If that is meant, make it an input."
                 )
 

@@ -326,7 +326,8 @@ def _function_body(draft: Draft) -> list[str]:
     operation, model = draft.operation, draft.model
     version = model.opsets.get(operation.domain, 1)
     schema: Any = find_schema(operation.op_type, operation.domain, version)
-    require(schema is not None and operation.op_type not in _UNSTABLE_BODIES and not operation.domain)
+    if schema is None or operation.op_type in _UNSTABLE_BODIES or operation.domain:
+        raise Inapplicable
     # The bodies hold their constants in float32, and some compute in it.
     require(all(model.types[name].dtype not in (None, np.float64) for name in operation.reads))
     call = operation.to_proto()

@@ -107,8 +107,8 @@ class Inliner:
                 wanted, found = find_schema(op_type, domain, theirs), find_schema(op_type, domain, ours)
                 if wanted and (not found or wanted.since_version != found.since_version):
                     raise ModelError(
-                        f"function {function.name!r} uses {op_type} of opset {theirs}, which differs from that "
-                        f"of the model's opset {ours}. Export both with one opset."
+                        f"function {function.name!r} uses {op_type} of opset {theirs}, which differs from "
+                        f"that of the model's opset {ours}. Export both with one opset."
                     )
 
     def _expand(self, nodes: Iterable[onnx.NodeProto], depth: int) -> list[onnx.NodeProto]:
@@ -144,7 +144,7 @@ class Inliner:
         if nodes > limits.NODES or size > limits.INLINED_BYTES:
             raise ModelError(
                 f"the model's functions expand to {nodes:,} nodes in {size:,} bytes, over the limit of "
-                f"{limits.NODES:,} nodes or {limits.INLINED_BYTES // limits.GIB} GiB. Use a Loop for repetition."
+                f"{limits.NODES:,} nodes or {limits.INLINED_BYTES // limits.GIB} GiB. Use a Loop instead."
             )
 
 

@@ -18,8 +18,19 @@ from trivium.graph import contrib, limits
 from trivium.graph.custom import CustomOperator
 from trivium.graph.errors import ModelError
 from trivium.graph.model import Model, Operation, ValueType
+from trivium.graph.names import Names
+from trivium.graph.nodes import read_body
 from trivium.graph.operators import STANDARD_DOMAINS, bodies, find_schema, nested_graphs
-from trivium.graph.types import DTYPES, UNKNOWN, clear_shapes, element_type, merge, type_proto, value_type
+from trivium.graph.types import (
+    DTYPES,
+    UNKNOWN,
+    clear_shapes,
+    element_type,
+    merge,
+    shapeless,
+    type_proto,
+    value_type,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +46,10 @@ _ONNX_ERRORS = (
 )
 # Common operators whose shapes depend on no operand's values. Leaving the values out lets answers be reused.
 _SHAPED_BY_SHAPES = frozenset(
-    "Add Cast Concat Conv Div Equal Gather Gemm Identity MatMul Mul Pow Shape Sub Transpose Where".split()
+    {"Add", "Div", "Equal", "Mul", "Pow", "Sub", "Where", "Cast", "Identity"}
+    | {"Concat", "Conv", "Gather", "Gemm", "MatMul", "Shape", "Transpose"}
 )
+_DISPUTED = frozenset({"AveragePool", "LpPool", "MaxPool", "Resize", "Slice", "Upsample"})
 _REMEMBERED_BYTES = 1 * limits.KIB
 _DTYPES_BY_NAME = {
     f"tensor({onnx.TensorProto.DataType.Name(code).lower()})": dtype for code, dtype in DTYPES.items()
@@ -80,7 +93,8 @@ def infer_outputs(
             _require_known(operation.name, op_type, domain, version)
             return contrib.infer_outputs(operation, inputs)
         if operation.attribute_protos and bodies(operation.attribute_protos):
-            return _infer_control_flow(operation, schema, types, model.opsets)
+            results = _infer_control_flow(operation, schema, types, model.opsets)
+            return _refine_loop(operation, model, types, constants, results) if op_type == "Loop" else results
         attributes = tuple([attribute.SerializeToString() for attribute in operation.attribute_protos])
         data = ()
         if op_type not in _SHAPED_BY_SHAPES:
@@ -94,9 +108,11 @@ def infer_outputs(
         results = infer(
             op_type, domain, version, attributes, inputs, data, tuple(map(bool, operation.outputs))
         )
-        if schema.has_type_and_shape_inference_function:
-            return results
-        return list(map(merge, results, contrib.infer_outputs(operation, inputs)))
+        if not schema.has_type_and_shape_inference_function:
+            return list(map(merge, results, contrib.infer_outputs(operation, inputs)))
+        if op_type in _DISPUTED and not domain:
+            return _open_disputed_sizes(operation, types, constants, version, results)
+        return results
     except _ONNX_ERRORS as error:
         given = ", ".join(str(type) for type in inputs if type is not None) or "no inputs"
         cause = " ".join(str(error).split("==>")[0].split()).rstrip(".")
@@ -133,6 +149,40 @@ def check_bodies(model: Model) -> None:
                             f"node {node.name!r} inside {operation.name!r} is not valid: {cause}. "
                             "Export the model again."
                         ) from error
+
+
+def _open_disputed_sizes(
+    operation: Operation,
+    types: Mapping[str, ValueType],
+    constants: Mapping[str, np.ndarray],
+    version: int,
+    results: Sequence[ValueType],
+) -> Sequence[ValueType]:
+    """Forget the sizes on which onnx's inference and onnxruntime differ, so that nothing is built on them."""
+    op_type, source, inferred = operation.op_type, types[operation.inputs[0]], results[0].shape
+    if inferred is None or source.shape is None:
+        return results
+    actual = list(inferred)
+    if op_type == "Slice":
+        # Stepping backwards, onnxruntime takes the largest integer to mean the far end.
+        ends, steps = (constants.get(name) for name in (*operation.inputs, "", "", "", "")[2:5:2])
+        if ends is not None and steps is not None and (steps < 0).any():
+            backwards = ends.reshape(-1)[steps.reshape(-1) < 0].tolist()
+            actual = [None] * len(actual) if {2**31 - 1, 2**63 - 1} & set(backwards) else actual
+    elif op_type in ("Resize", "Upsample"):
+        # onnxruntime multiplies by the scales in float32, and onnx in float64.
+        name = (*operation.inputs, "", "")[1 if version < 11 else 2]
+        scales = constants[name].reshape(-1) if name in constants else operation.attributes.get("scales", ())
+        for axis, scale in zip(operation.attributes.get("axes", range(len(actual))), scales, strict=False):
+            if isinstance(size := source.shape[axis], int):
+                with np.errstate(over="ignore"):
+                    actual[axis] = int(np.float32(size) * np.float32(scale))
+    elif version < 22 and operation.attributes.get("ceil_mode"):
+        # onnxruntime drops a window that starts in the padding, which ONNX came to in opset 22.
+        attributes = tuple(attribute.SerializeToString() for attribute in operation.attribute_protos)
+        actual = _infer_standard(op_type, "", 22, attributes, (source,), (), (True,))[0].shape or actual
+    agreed = tuple(ours if ours == theirs else None for ours, theirs in zip(inferred, actual, strict=True))
+    return results if agreed == inferred else [ValueType(type.dtype, agreed) for type in results]
 
 
 def _require_known(name: str, op_type: str, domain: str, version: int) -> None:
@@ -266,6 +316,37 @@ def _infer_control_flow(
         merge(_parse(found.get(name, b"")), fallback)
         for name, fallback in zip(operation.outputs, declared, strict=False)
     ]
+
+
+def _refine_loop(
+    operation: Operation,
+    model: Model,
+    types: Mapping[str, ValueType],
+    constants: Mapping[str, np.ndarray],
+    results: list[ValueType],
+) -> list[ValueType]:
+    """Keep the shapes of carried values, which onnx forgets, if one pass through the body preserves them."""
+    body = operation.attributes["body"]
+    initial = [types.get(name, UNKNOWN) for name in operation.inputs[2:]]
+    if len(body.input) != len(initial) + 2 or len(body.output) <= len(initial):
+        raise ValueError("its body does not have the inputs and outputs that it needs")
+    carried = [type if type.is_static else shapeless(type) for type in initial]
+    operations, known = read_body(body, operation.name, Names())
+    known.update((name, constants[name]) for name in operation.captures if name in constants)
+    scope = {name: types[name] for name in operation.captures}
+    scope.update((name, ValueType.of(array)) for name, array in known.items())
+    counters = [ValueType(np.dtype("int64")), ValueType(np.dtype("bool"))]
+    scope.update(zip((value.name for value in body.input), (*counters, *carried), strict=True))
+    try:
+        for inner in operations:
+            scope.update(zip(inner.outputs, infer_outputs(inner, model, scope, known), strict=True))
+    except Contradiction as error:
+        logger.debug("%s may never run with these shapes: %s", operation.name, error)
+        return results
+    final = [scope[value.name] for value in body.output[1:]]
+    if any(before.is_static and before != after for before, after in zip(carried, final, strict=False)):
+        return results
+    return [*map(merge, results, carried), *results[len(carried) :]]
 
 
 def _infer_custom(

@@ -18,7 +18,7 @@ from trivium.graph.model import Metadata, Model, ValueType
 from trivium.graph.names import Names, defined_names
 from trivium.graph.nodes import NodeReader, require_text, sort_operations, text
 from trivium.graph.operators import nested_graphs
-from trivium.graph.opsets import OLDEST, complete_opsets, loadable_opsets, read_opsets
+from trivium.graph.opsets import OLDEST, align_broadcasts, complete_opsets, loadable_opsets, read_opsets
 from trivium.graph.sources import Opened, Source, open_source
 from trivium.graph.tensors import TensorReader
 from trivium.graph.types import UNKNOWN, shapeless, value_type
@@ -166,7 +166,7 @@ def _upgrade(model: Model) -> Model:
     # The converter needs the weights' types only, so they pass through it as inputs.
     weights = {name: array for name, array in model.constants.items() if array.nbytes >= limits.KIB}
     small = {name: array for name, array in model.constants.items() if name not in weights}
-    hollow = to_proto(replace(model, inputs=(*model.inputs, *weights), constants=small))
+    hollow = to_proto(replace(align_broadcasts(model), inputs=(*model.inputs, *weights), constants=small))
     try:
         converted = _read(
             Opened(onnx.version_converter.convert_version(hollow, OLDEST)), model.custom_operators

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import onnx
 import onnx.defs
 
 from trivium.graph.errors import ModelError
-from trivium.graph.model import Operation, ValueType
+from trivium.graph.model import Model, Operation, ValueType
 from trivium.graph.operators import find_schema, operators_used
 
 OLDEST = 7
@@ -39,8 +40,8 @@ def complete_opsets(opsets: Mapping[str, int], operations: Sequence[Operation]) 
     for domain, newest in known.items():
         if domain in used and opsets.get(domain, 0) > newest:
             raise ModelError(
-                f"the model uses opset {opsets[domain]} of {domain or 'ai.onnx'}, and the installed onnx knows "
-                f"those up to {newest}. Run `pip install -U onnx`, or export with an older opset."
+                f"the model uses opset {opsets[domain]} of {domain or 'ai.onnx'}, and the installed onnx "
+                f"knows those up to {newest}. Run `pip install -U onnx`, or export with an older opset."
             )
     # onnxruntime, too, supplies the imports that exporters forget.
     completed = {domain: opsets.get(domain) or 1 for domain in sorted(used)}
@@ -66,6 +67,29 @@ def loadable_opsets(
         if domain == "" and _since(op_type, version) != _since(op_type, target):
             return opsets
     return {**opsets, "": target}
+
+
+def align_broadcasts(model: Model) -> Model:
+    """Spell out the `axis` along which opsets before 7 broadcast, which onnx's converter gets wrong."""
+    operations, types = [], dict(model.types)
+    for operation in model.operations:
+        if not operation.domain and {"broadcast", "axis"} <= operation.attributes.keys():
+            first, second = (types[name].shape for name in operation.inputs)
+            if first is not None and second is not None:
+                trailing = len(first) - len(second) - operation.attributes["axis"] % max(len(first), 1)
+                name = operation.inputs[1]
+                if 0 < trailing <= len(first):
+                    aligned, axes = f"{operation.name}/aligned", range(len(second), len(second) + trailing)
+                    operations.append(
+                        Operation.make(aligned, "Unsqueeze", [name], [aligned], axes=list(axes))
+                    )
+                    types[aligned], name = ValueType(types[name].dtype, (*second, *[1] * trailing)), aligned
+                attributes = tuple(each for each in operation.attribute_protos if each.name != "axis")
+                operation = replace(
+                    operation, inputs=(operation.inputs[0], name), attribute_protos=attributes
+                )
+        operations.append(operation)
+    return replace(model, operations=tuple(operations), types=types)
 
 
 def _predates_extension(operation: Operation, version: int, types: Mapping[str, ValueType]) -> bool:

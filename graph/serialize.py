@@ -123,7 +123,7 @@ def _unpack_type(packed: _Type) -> ValueType:
 
 
 def _restore(array: np.ndarray, type: ValueType) -> np.ndarray:
-    if array.dtype != type.dtype:
+    if type.dtype is not None and array.dtype != type.dtype:
         array = array.reshape(-1).view(type.dtype)
     restored = array.reshape(type.sizes)
     restored.setflags(write=False)

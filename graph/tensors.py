@@ -72,7 +72,8 @@ class TensorReader:
                 array = onnx.numpy_helper.to_array(tensor)
         except (ValueError, TypeError, OverflowError) as error:
             raise ModelError(
-                f"the data of tensor {name!r} does not match its type, {dtype}{list(shape)}: {error}. {_AGAIN}"
+                f"the data of tensor {name!r} does not match its type, {dtype}{list(shape)}: "
+                f"{error}. {_AGAIN}"
             ) from error
         array.setflags(write=False)
         return array
@@ -170,7 +171,8 @@ class TensorReader:
             data = read_file(path, may_map=self._mappings < _MOST_MAPPINGS)
         except OSError as error:
             raise ModelError(
-                f"the external data file {location!r} cannot be read: {error.strerror}. Check its permissions."
+                f"the external data file {location!r} cannot be read: {error.strerror}. "
+                "Check its permissions."
             ) from error
         self._mappings += data.size >= MAPPED_BYTES
         return data

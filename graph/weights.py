@@ -12,7 +12,6 @@ from numpy.lib.array_utils import byte_bounds
 from trivium.graph.errors import ModelError
 from trivium.graph.model import Model
 
-
 _TILE = 256
 
 
@@ -36,7 +35,7 @@ def map_file(path: Path) -> np.ndarray:
 def contiguous(array: np.ndarray) -> np.ndarray:
     """The array if it is aligned and in C order, and otherwise such a copy."""
     if array.flags.c_contiguous or array.ndim != 2:
-        return np.require(array, requirements="CA")
+        return np.require(array, requirements=["C", "A"])
     # numpy transposes a matrix row by row, which misses the cache on every element of a large one.
     copy = np.empty(array.shape, array.dtype)
     for row in range(0, array.shape[0], _TILE):
