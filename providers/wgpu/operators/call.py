@@ -63,9 +63,11 @@ class Call:
         except TypeError as error:
             raise Refusal(f"this form of {self.op_type} is not implemented: {error}") from error
         for name in [name for name, value in bound.arguments.items() if value is None]:
-            if signature.parameters[name].default is inspect.Parameter.empty:
-                raise Refusal(f"its input {name!r} is missing")
-            bound.arguments[name] = signature.parameters[name].default
+            parameter = signature.parameters[name]
+            if parameter.default is not parameter.empty:
+                bound.arguments[name] = parameter.default
+            elif "None" not in str(parameter.annotation):
+                raise Refusal(f"without its input {name!r}, it is not implemented")
         return lowering(*bound.args, **bound.kwargs)
 
 
