@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from trivium.compiled import Graph
     from trivium.context import Context, compile, create_context, devices
     from trivium.graph.custom import CustomOperator
+    from trivium.webnn.builder import GraphBuilder, Operand
+    from trivium.webnn.tensor import Tensor
 
 __all__ = [
     "Context",
@@ -18,7 +20,10 @@ __all__ = [
     "DataError",
     "DeviceError",
     "Graph",
+    "GraphBuilder",
     "ModelError",
+    "Operand",
+    "Tensor",
     "TriviumError",
     "UnsupportedError",
     "compile",
@@ -31,6 +36,9 @@ _HOMES = {
     "Context": "trivium.context",
     "CustomOperator": "trivium.graph.custom",
     "Graph": "trivium.compiled",
+    "GraphBuilder": "trivium.webnn.builder",
+    "Operand": "trivium.webnn.operand",
+    "Tensor": "trivium.webnn.tensor",
     "compile": "trivium.context",
     "create_context": "trivium.context",
     "devices": "trivium.context",

@@ -109,6 +109,10 @@ class Graph:
         self._open_router = None
         self._overrides.clear()
 
+    def destroy(self) -> None:
+        """WebNN's name for `close`. Work that is already dispatched still runs."""
+        self.close()
+
     def __enter__(self) -> Self:
         return self
 
@@ -126,7 +130,7 @@ class Graph:
     @property
     def _router(self) -> Router:
         if self._open_router is None:
-            raise DataError("the graph is closed. Compile the model again.")
+            raise DataError("the graph is closed or destroyed. Compile the model again.")
         return self._open_router
 
     def _outcome(self) -> Outcome:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from trivium import progress
@@ -21,6 +22,7 @@ from trivium.providers import registry
 from trivium.providers.interface import Device
 from trivium.tuner.inventory import Inventory
 from trivium.tuner.options import DEFAULT_BUDGET, CompileOptions, ContextOptions, PowerPreference
+from trivium.webnn.context import WebnnContext
 
 if TYPE_CHECKING:
     import onnx
@@ -30,12 +32,11 @@ if TYPE_CHECKING:
     FilePath = str | os.PathLike[str]
 
 
-class Context:
+class Context(WebnnContext):
     """The devices that graphs may use, and which are favoured. Get one from `create_context`."""
 
     def __init__(self, options: ContextOptions) -> None:
-        self._inventory = Inventory(options)
-        self._cache = Cache()
+        super().__init__(Inventory(options), Cache())
 
     @property
     def devices(self) -> list[Device]:
@@ -73,6 +74,7 @@ class Context:
             plan: A saved plan to apply, with nothing measured.
             custom_operators: Implementations of the model's custom-domain operators.
         """
+        self._check_alive()
         options = CompileOptions(
             tolerance,
             {} if pin is None else pin,
@@ -82,14 +84,15 @@ class Context:
         )
         with progress.shown(budget) as clock:
             source = model if isinstance(model, Model) else load(model, tuple(custom_operators))
-            return Graph(self._inventory, self._cache, source, options, _listed(samples), clock)
+            return self._adopt(Graph(self._inventory, self._cache, source, options, _listed(samples), clock))
 
     def __repr__(self) -> str:
         return f"<trivium.Context {[device.label for device in self.devices]}>"
 
     def _read_profile(self, path: FilePath) -> Profile:
         profile = Profile.load(_path("profile", path))
-        changes = staleness(profile, self.devices, self._inventory.options.threads)
+        allowed = tuple(each for each in profile.devices if self._inventory.allows(each.device))
+        changes = staleness(replace(profile, devices=allowed), self.devices, self._inventory.options.threads)
         if changes and not profile.made_up:
             message = (
                 f"the profile {os.fspath(path)} is stale: {' '.join(changes)} Run `trivium profile` again."
@@ -105,6 +108,7 @@ def create_context(
     power_preference: PowerPreference = "default",
     accelerated: bool = True,
     gpu_device: Any = None,
+    adapter: Any = None,
     emulate: bool | None = None,
     threads: int | None = None,
 ) -> Context:
@@ -117,6 +121,7 @@ def create_context(
             and `"high-performance"` both take the fastest plan.
         accelerated: `False` keeps to the CPU.
         gpu_device: The caller's own `wgpu.GPUDevice`, which is then preferred, and the only one of wgpu's.
+        adapter: A `wgpu.GPUAdapter`, treated likewise. All contexts on one adapter share one device.
         emulate: Admit stand-ins for a missing GPU and NPU. By default, whether `TRIVIUM_EMULATE=1` is set.
         threads: The most threads that a CPU engine may use for one request.
     """
@@ -124,12 +129,14 @@ def create_context(
         raise DataError(f"devices is {devices!r}; expected names such as ['gpu', 'cpu'].")
     names = None if devices is None else (devices,) if isinstance(devices, str) else tuple(devices)
     adopted = None
-    if gpu_device is not None:
+    if gpu_device is not None and adapter is not None:
+        raise DataError("gpu_device and adapter are both given, but a device has its adapter. Drop one.")
+    if gpu_device is not None or adapter is not None:
         from trivium.providers.wgpu import WgpuProvider
 
         provider = registry.provider(WgpuProvider.name)
         assert isinstance(provider, WgpuProvider)
-        adopted = provider.adopt(gpu_device)
+        adopted = provider.adopt(gpu_device) if adapter is None else provider.adopt_adapter(adapter)
     return Context(
         ContextOptions(names, prefer, power_preference, accelerated, _emulates(emulate), threads, adopted)
     )

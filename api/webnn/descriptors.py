@@ -74,15 +74,12 @@ def frozen_copy(what: str, value: Any, data_type: Any = None) -> np.ndarray:
     if data_type is not None and isinstance(value, int | float | np.number):
         array = cast_number(value, as_data_type(data_type))  # pyright: ignore[reportArgumentType]
     elif data_type is not None:
-        array = np.array(np.asarray(value, as_data_type(data_type)), order="C")
+        array = _converted(what, value, as_data_type(data_type))
     elif isinstance(value, int | float | list | tuple) and not isinstance(value, np.generic):
         default = {"f": "float32", "i": "int32", "b": "uint8"}.get(np.asarray(value).dtype.kind)
-        try:
-            array = np.array(value, default)
-        except OverflowError as error:
-            raise TypeError(f"{what} does not fit int32 ({error}). Pass data_type='int64'.") from None
+        array = _converted(what, value, default)
     else:
-        array = np.array(np.asarray(value), order="C")
+        array = _converted(what, value, None)
     if array.dtype.name not in DATA_TYPES:
         raise TypeError(
             f"{what} has type {array.dtype}, which WebNN lacks. "
@@ -92,3 +89,10 @@ def frozen_copy(what: str, value: Any, data_type: Any = None) -> np.ndarray:
     array = array.astype(array.dtype.name, copy=False)  # Native byte order.
     array.flags.writeable = False
     return array
+
+
+def _converted(what: str, value: Any, data_type: str | None) -> np.ndarray:
+    try:
+        return np.array(np.asarray(value, data_type), order="C")
+    except (OverflowError, ValueError) as error:
+        raise TypeError(f"{what} cannot be an array of {data_type or 'numbers'}: {error}.") from None

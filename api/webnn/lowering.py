@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from trivium.graph.custom import CustomOperator
 from trivium.graph.model import Model, Operation, ValueType
 from trivium.webnn.emitter import OPSET, Emitter, Node, Value, inverse
 from trivium.webnn.operand import Operand, Step
@@ -106,7 +107,7 @@ def lower(
             resident[names[value]] = operand._source  # pyright: ignore[reportArgumentType]
     node_names, origins = _name_operations(steps, nodes, owners)
     operations = [_operation(node, node_names[node], names, value_names) for node in nodes]
-    custom = {(node.custom.domain, node.op_type): node.custom for node in nodes if node.custom}
+    custom = _custom_operators(nodes)
     model = Model(
         operations=tuple(operations),
         inputs=(*inputs, *resident),
@@ -159,6 +160,14 @@ def _before_transpose(emit: Emitter, value: Value, order: Sequence[int]) -> Valu
         return emit.transpose(value, inverse(order))
     padded = value.array.reshape((1,) * (len(order) - value.rank) + value.shape)
     return emit.constant(np.ascontiguousarray(padded.transpose(inverse(order))))
+
+
+def _custom_operators(nodes: Sequence[Node]) -> dict[tuple[str, str], CustomOperator]:
+    found: dict[tuple[str, str], CustomOperator] = {}
+    for operator in (node.custom for node in nodes if node.custom):
+        if found.setdefault((operator.domain, operator.op_type), operator) != operator:
+            raise TypeError(f"two different custom operators are named {operator.op_type!r}. Rename one.")
+    return found
 
 
 def _needed(nodes: Sequence[Node], wanted: Iterable[Value]) -> list[Node]:

@@ -1,0 +1,124 @@
+"""The data behind a tensor, in whichever memory space holds it now."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from trivium.graph.model import ValueType
+from trivium.providers import registry
+from trivium.providers.interface import HOST, Device, Memory
+from trivium.webnn.descriptors import Descriptor
+
+if TYPE_CHECKING:
+    from trivium.webnn.eager import Deferred
+
+
+def memory_of(device: Device) -> Memory:
+    return registry.provider(device.provider).memory(device)
+
+
+def home_of(device: Device) -> Device | None:
+    """The device if it has a memory space of its own. `None` stands for the host."""
+    return None if device.space == HOST else device
+
+
+class Storage:
+    """Only jobs on the context's timeline may touch `home`, `data` and `error`."""
+
+    __slots__ = (
+        "constant",
+        "data",
+        "deferred",
+        "descriptor",
+        "error",
+        "fixed",
+        "held",
+        "home",
+        "shared",
+        "spares",
+        "uses",
+    )
+
+    def __init__(self, descriptor: Descriptor, data: Any = None, home: Device | None = None) -> None:
+        self.descriptor = descriptor
+        self.home = home
+        self.data = data
+        """An array on the host, else a buffer. `None` until an eager result is computed."""
+        self.error: BaseException | None = None
+        """Why the work that last wrote here failed. Whoever reads gets the error."""
+        self.constant = False
+        self.fixed = False
+        """Whether it stays at its home. Otherwise it moves to the device that uses it."""
+        self.shared = False
+        """Whether the caller can reach `data` too, so that it must be written in place."""
+        self.spares: deque[Any] | None = None
+        """Where the buffer goes when this is dropped."""
+        self.deferred: Deferred | None = None
+        """The eager operation that has yet to compute it."""
+        self.uses = 0
+        """How many eager operations have yet to read it."""
+        self.held = False
+        """Whether a tensor stands for it."""
+
+    def __del__(self) -> None:
+        if self.spares is not None and not self.shared:
+            self.spares.append(self.data)
+
+    @property
+    def type(self) -> ValueType:
+        return ValueType(np.dtype(self.descriptor.data_type), self.descriptor.shape)
+
+    @property
+    def space(self) -> str:
+        return HOST if self.home is None else self.home.space
+
+    def raise_error(self) -> None:
+        if self.error is not None:
+            raise copy.copy(self.error) from self.error
+
+    def view(self) -> np.ndarray:
+        """The values on the host. The array may be the storage's own."""
+        self.raise_error()
+        return self.data if self.home is None else memory_of(self.home).download(self.data)
+
+    def read(self) -> np.ndarray:
+        return self.view().copy() if self.home is None else self.view()
+
+    def write(self, array: np.ndarray, *, owned: bool = False) -> None:
+        """With `owned`, nobody else has the array, so the host can keep it without a copy."""
+        if self.home is not None:
+            memory_of(self.home).upload(array, self.data)
+        elif self.data is not None and (self.shared or not owned):
+            np.copyto(self.data, array)
+        else:
+            self.data = array if owned else np.array(array, order="C")
+        self.error = None
+
+    def move(self, home: Device | None, *, keep: bool = True, spares: deque[Any] | None = None) -> None:
+        """Go to another memory space: with the values if `keep`, else ready to be overwritten."""
+        if self.space == (HOST if home is None else home.space):
+            return
+        data = self.view() if keep else None
+        if home is not None:
+            memory = memory_of(home)
+            buffer = spares.pop() if spares else memory.allocate(self.type)
+            if data is not None:
+                memory.upload(data, buffer)
+            data = buffer
+        self.home, self.data, self.spares = home, data, home and spares
+
+    def successor(self) -> Storage:
+        """A storage to take this one's place in its tensor, while eager operations still need the old values."""
+        fresh = Storage(self.descriptor)
+        fresh.fixed, fresh.shared = self.fixed, self.shared
+        if self.shared:
+            fresh.home, fresh.data, self.data = self.home, self.data, self.read()
+            self.home = self.spares = None
+            self.fixed = self.shared = False
+        else:
+            fresh.move(self.home, keep=False, spares=self.spares)
+        return fresh
