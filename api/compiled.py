@@ -92,11 +92,14 @@ class Graph:
         """The subgraphs and transfers in use now."""
         return self._outcome().plan
 
-    def explain(self) -> str:
-        """What runs where and why: the race, the cuts, and each operation's device and reason."""
+    def explain(self, *, operations: bool = False) -> str:
+        """What runs where and why: the race, the cuts, and each operation's device and reason.
+
+        For a large model, long lists are summarised unless `operations` is set.
+        """
         from trivium.reports.text import explain
 
-        return explain(self._outcome())
+        return explain(self._outcome(), operations=operations)
 
     def save_plan(self, path: str | os.PathLike[str]) -> None:
         """Write the plan in use now, for `compile(model, plan=path)`."""

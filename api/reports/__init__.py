@@ -1,0 +1,1 @@
+"""Explains a plan: as plain data, as text, as a web page and as a trace."""

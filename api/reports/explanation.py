@@ -1,0 +1,190 @@
+"""What runs where and why, as the plain data that every report is rendered from. Times are seconds."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+import msgspec
+
+from trivium.partitioner.plan import Plan, Subgraph
+from trivium.providers.interface import Device, Settings
+from trivium.reports.reasons import CutRow, OperationRow, Reasons
+from trivium.scheduler.frame import Span
+from trivium.scheduler.order import sequence
+from trivium.tuner.evidence import Entry, Outcome
+
+FORMAT_VERSION = 1
+
+
+class DeviceRow(msgspec.Struct):
+    id: str
+    kind: str
+    name: str
+    emulated: bool
+    operations: int
+
+
+class SubgraphRow(msgspec.Struct):
+    device: str
+    emulated: bool
+    operations: int
+    first: str
+    last: str
+    settings: dict[str, str]
+    """Those that are not the default."""
+    predicted: float
+    measured: float | None
+
+
+class TransferRow(msgspec.Struct):
+    tensor: str
+    source: str
+    target: str
+    emulated: bool
+    nbytes: int
+    predicted: float
+    measured: float | None
+
+
+class Step(msgspec.Struct):
+    """When a subgraph or a transfer runs. Of the two indices, one is set."""
+
+    subgraph: int | None
+    transfer: int | None
+    start: float
+    seconds: float
+
+
+class FoldedRow(msgspec.Struct):
+    name: str
+    type: str
+
+
+class RewrittenRow(msgspec.Struct):
+    name: str
+    type: str
+    form: str
+
+
+class Explanation(msgspec.Struct, kw_only=True):
+    version: int = FORMAT_VERSION
+    origin: str
+    verification: str
+    error: float | None
+    tolerance: float
+    predicted: float
+    measured: float | None
+    emulated: bool
+    """Whether the plan uses a stand-in, so that its times say nothing about real hardware."""
+    overlap: bool
+    shapes: dict[str, tuple[int, ...]]
+    """The input shapes at which the times hold."""
+    kinds: list[str]
+    devices: list[DeviceRow]
+    """All that were considered."""
+    avoided: dict[str, str]
+    notes: list[str]
+    race: list[Entry]
+    subgraphs: list[SubgraphRow]
+    transfers: list[TransferRow]
+    cuts: list[CutRow]
+    timeline: list[Step]
+    """Measured where the subgraphs have a measured time, and otherwise predicted with no overlap."""
+    operations: list[OperationRow]
+    folded: list[FoldedRow]
+    rewritten: list[RewrittenRow]
+
+    def label(self, name: str) -> str:
+        """A device id or a memory space as reports show it."""
+        emulated = any(device.emulated and device.id == name for device in self.devices)
+        return f"{name} (emulated)" if emulated else name
+
+
+def describe(outcome: Outcome, spans: Sequence[Span] = ()) -> Explanation:
+    """`spans`, from a traced run of this plan, give each step a measured time."""
+    plan, evidence, instance = outcome.plan, outcome.evidence, outcome.instance
+    reasons = Reasons(outcome)
+    timeline = _timeline(plan, spans)
+    traced = timeline if spans else []
+    subgraph_times = {step.subgraph: step.seconds for step in traced}
+    transfer_times = {step.transfer: step.seconds for step in traced}
+    counts = Counter(device.id for device in plan.placement.values())
+    devices = reasons.devices.values()
+    stand_ins = {device.space for device in devices if device.emulated}
+    source, model = instance.source, instance.model
+    kept = {*model.by_name, *model.origins.values(), *instance.rewrites}
+    return Explanation(
+        origin=evidence.origin,
+        verification=evidence.verification,
+        error=evidence.error,
+        tolerance=evidence.tolerance,
+        predicted=plan.predicted,
+        measured=evidence.measured,
+        emulated=any(subgraph.device.emulated for subgraph in plan.subgraphs),
+        overlap=plan.overlap,
+        shapes={name: tuple(map(int, shape)) for name, shape in instance.sizes.items()},
+        kinds=list(plan.kinds) or ["cpu"],
+        devices=[DeviceRow(d.id, d.kind, d.name, d.emulated, counts[d.id]) for d in devices],
+        avoided=dict(outcome.avoided),
+        notes=list(evidence.notes),
+        race=list(evidence.race),
+        subgraphs=[_subgraph(each, subgraph_times.get(index)) for index, each in enumerate(plan.subgraphs)],
+        transfers=[
+            TransferRow(
+                each.tensor,
+                each.source,
+                each.target,
+                not stand_ins.isdisjoint((each.source, each.target)),
+                each.nbytes,
+                each.predicted,
+                transfer_times.get(index),
+            )
+            for index, each in enumerate(plan.transfers)
+        ],
+        cuts=reasons.cuts(),
+        timeline=timeline,
+        operations=reasons.operations(),
+        folded=[FoldedRow(op.name, op.op_type) for op in source.operations if op.name not in kept],
+        rewritten=[
+            RewrittenRow(name, source.by_name[name].op_type if name in source.by_name else "", form)
+            for name, form in instance.rewrites.items()
+        ],
+    )
+
+
+def changed_settings(device: Device, settings: Settings) -> dict[str, str]:
+    changed: dict[str, str] = {}
+    precision = settings.precision or device.precisions[0]
+    if precision != "f32":
+        changed["precision"] = precision
+    if settings.threads is not None:
+        changed["threads"] = str(settings.threads)
+    if settings.concurrency != 1:
+        changed["concurrency"] = str(settings.concurrency)
+    return changed | dict(settings.options)
+
+
+def _subgraph(subgraph: Subgraph, measured: float | None) -> SubgraphRow:
+    device, names = subgraph.device, subgraph.operations
+    settings = changed_settings(device, subgraph.settings)
+    return SubgraphRow(
+        device.id, device.emulated, len(names), names[0], names[-1], settings, subgraph.predicted, measured
+    )
+
+
+def _timeline(plan: Plan, spans: Sequence[Span]) -> list[Step]:
+    # A program may have repriced its plan since its steps were made, so they are matched by content.
+    subgraphs = {each.operations[0]: index for index, each in enumerate(plan.subgraphs)}
+    transfers = {(each.tensor, each.target): index for index, each in enumerate(plan.transfers)}
+    if not spans:
+        spans, start = [], 0.0
+        for step in sequence(plan):
+            spans.append(Span(step.work, start, step.work.predicted))
+            start += step.work.predicted
+    return [
+        Step(subgraphs[span.work.operations[0]], None, span.start, span.seconds)
+        if isinstance(span.work, Subgraph)
+        else Step(None, transfers[span.work.tensor, span.work.target], span.start, span.seconds)
+        for span in spans
+    ]

@@ -1,0 +1,264 @@
+"""An explanation as text. Long lists are summarised unless all is asked for; no reason is cut short."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from trivium.reports import wording
+from trivium.reports.explanation import Explanation, describe
+from trivium.reports.reasons import CutRow, OperationRow
+from trivium.reports.wording import count, duration, printable, size
+from trivium.tuner.evidence import Outcome
+
+_Item = TypeVar("_Item")
+
+_SMALL_MODEL = 40
+"""Up to this many operations are listed one by one."""
+_MOST_ROWS = 20
+_MOST_NAMES = 3
+_MOST_REFUSALS = 4
+_WIDEST_COLUMN = 48
+"""A longer cell pushes the rest of its own row aside, rather than the whole table."""
+
+EMULATED = "Stand-ins run on the CPU: their times say nothing about real hardware."
+
+
+def explain(outcome: Outcome, *, operations: bool = False) -> str:
+    return render(describe(outcome), operations=operations)
+
+
+def render(explanation: Explanation, *, operations: bool = False) -> str:
+    """With `operations`, nothing is summarised."""
+    report = _Report(explanation, everything=operations)
+    sections = {
+        "Plan": report.summary(),
+        "Devices": report.devices(),
+        "Out of use now": [f"{explanation.label(d)}: {why}" for d, why in explanation.avoided.items()],
+        "Notes": [line for note in explanation.notes for line in note.splitlines()],
+        "Race": report.race(),
+        "Subgraphs": report.subgraphs(),
+        "Transfers": report.transfers(),
+        "Cuts": report.cuts(),
+        "Operations": report.operations(),
+        "Rewritten to avoid a cut": report.rewritten(),
+        "Folded away at compile time": report.folded(),
+    }
+    blocks = [
+        "\n".join([title, *(f"  {printable(line)}" for line in lines)])
+        for title, section in sections.items()
+        if (lines := list(section))
+    ]
+    if report.shortened:
+        blocks.append("To list everything: graph.explain(operations=True), or trivium explain --operations.")
+    return "\n\n".join(blocks)
+
+
+def headline(explanation: Explanation) -> str:
+    """What runs where, in one line."""
+    used = [explanation.label(device.id) for device in explanation.devices if device.operations]
+    if not used:
+        return "nothing is left to run: every output is a constant or an input"
+    operations, subgraphs = len(explanation.operations), len(explanation.subgraphs)
+    return f"{count(operations, 'operation')} in {count(subgraphs, 'subgraph')} on {', '.join(used)}"
+
+
+def accuracy(explanation: Explanation) -> str:
+    found = "" if explanation.error is None else f"error {wording.error(explanation.error)}, "
+    return f"{explanation.verification} ({found}tolerance {explanation.tolerance:g})"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[str] = ()) -> list[str]:
+    """Aligned columns; those named in `right` are right-aligned, and one with nothing in it is left out."""
+    body = [[printable(cell) for cell in row] for row in rows]
+    columns = []
+    for title, *cells in zip(header, *body, strict=True):
+        if any(cell not in ("", wording.ABSENT) for cell in cells):
+            width = max(len(cell) for cell in (title, *cells) if len(cell) <= _WIDEST_COLUMN)
+            columns.append([c.rjust(width) if title in right else c.ljust(width) for c in (title, *cells)])
+    return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+
+
+class _Report:
+    def __init__(self, explanation: Explanation, *, everything: bool) -> None:
+        self._explanation, self._label = explanation, explanation.label
+        self._everything = everything or len(explanation.operations) + len(explanation.folded) <= _SMALL_MODEL
+        self.shortened = False
+
+    def summary(self) -> Iterator[str]:
+        explanation = self._explanation
+        time = f"predicted {duration(explanation.predicted)}"
+        if explanation.overlap:
+            time += " before steps overlap"
+        if explanation.measured is not None:
+            time += f", measured {duration(explanation.measured)}"
+        yield headline(explanation)
+        yield f"origin    {explanation.origin}"
+        yield f"accuracy  {accuracy(explanation)}"
+        yield f"time      {time}{' (emulated)' * explanation.emulated}"
+        if explanation.shapes:
+            shapes = [f"{name} {wording.shape(sizes)}" for name, sizes in explanation.shapes.items()]
+            yield f"inputs    {self._names(shapes, 6)}"
+
+    def devices(self) -> Iterator[str]:
+        devices = self._explanation.devices
+        rows = [(self._label(d.id), d.kind, f"{d.operations:,}", d.name) for d in devices]
+        yield from table(("device", "kind", "operations", "name"), rows, ["operations"])
+        if any(device.emulated for device in devices):
+            yield EMULATED
+
+    def race(self) -> list[str]:
+        header = "candidate", "predicted", "measured", "spread", "error", "outcome"
+        rows = [
+            (
+                entry.label + " (emulated)" * (entry.emulated and "emulated" not in entry.label),
+                duration(entry.predicted),
+                duration(entry.measured),
+                wording.spread(entry.spread),
+                wording.error(entry.error),
+                entry.outcome,
+            )
+            for entry in self._explanation.race
+        ]
+        return table(header, rows, header[1:-1])
+
+    def subgraphs(self) -> Iterator[str]:
+        subgraphs = self._explanation.subgraphs
+        slowest = self._some(sorted(enumerate(subgraphs), key=lambda each: -each[1].predicted), _MOST_ROWS)
+        header = "#", "device", "operations", "predicted", "measured", "settings", "from .. to"
+        rows = [
+            (
+                str(index),
+                self._label(each.device),
+                f"{each.operations:,}",
+                duration(each.predicted),
+                duration(each.measured),
+                " ".join(map("=".join, each.settings.items())),
+                each.first if each.operations == 1 else f"{each.first} .. {each.last}",
+            )
+            for index, each in sorted(slowest, key=lambda each: each[0])
+        ]
+        yield from table(header, rows, ("#", *header[2:5]))
+        if rest := len(subgraphs) - len(slowest):
+            yield f"and {count(rest, 'quicker subgraph')}"
+
+    def transfers(self) -> Iterator[str]:
+        transfers = self._explanation.transfers
+        largest = self._some(sorted(enumerate(transfers), key=lambda each: -each[1].nbytes), _MOST_ROWS)
+        header = "from", "to", "size", "predicted", "measured", "tensor"
+        rows = [
+            (
+                self._label(each.source),
+                self._label(each.target),
+                size(each.nbytes),
+                duration(each.predicted or None),
+                duration(each.measured),
+                each.tensor,
+            )
+            for _, each in sorted(largest, key=lambda each: each[0])
+        ]
+        yield from table(header, rows, header[2:5])
+        if rest := len(transfers) - len(largest):
+            yield f"and {count(rest, 'smaller transfer')}: {size(sum(t.nbytes for t in transfers))} in all"
+
+    def cuts(self) -> Iterator[str]:
+        cuts = self._explanation.cuts
+        if self._everything or len(cuts) <= _MOST_ROWS:
+            for cut in cuts:
+                yield from self._cut(cut)
+            return
+        self.shortened = True
+        groups: dict[str, list[CutRow]] = defaultdict(list)
+        for cut in cuts:
+            groups[cut.cause].append(cut)
+        commonest = self._some(sorted(groups.items(), key=lambda each: -len(each[1])), _MOST_ROWS)
+        for cause, group in commonest:
+            names = self._names(list(dict.fromkeys(cut.operation for cut in group)))
+            yield f"{count(len(group), 'cut')}, {size(sum(cut.nbytes for cut in group))}, at {names}"
+            yield f"    {cause}"
+        if rest := len(cuts) - sum(len(group) for _, group in commonest):
+            yield f"and {count(rest, 'cut')} with other causes"
+
+    def operations(self) -> Iterator[str]:
+        groups: dict[tuple[str, str], list[OperationRow]] = defaultdict(list)
+        for row in self._explanation.operations:
+            groups[row.device, row.reason].append(row)
+        shown = self._some(list(groups.items()), _MOST_ROWS)
+        for (device, reason), rows in shown:
+            yield f"{count(len(rows), 'operation')} on {self._label(device)}: {reason}"
+            yield from (f"    {line}" for line in (self._each if self._everything else self._together)(rows))
+        if rest := len(self._explanation.operations) - sum(len(rows) for _, rows in shown):
+            yield f"and {count(rest, 'operation')} with other reasons"
+        if any(row.alternatives for row in self._explanation.operations):
+            yield "A signed time is the predicted change if that one operation moved to that device."
+
+    def rewritten(self) -> Iterator[str]:
+        groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for row in self._explanation.rewritten:
+            groups[row.type, row.form].append(row.name)
+        for (type, form), names in groups.items():
+            yield f"{len(names):,} {type}, in the form {form!r}: {self._names(names)}"
+
+    def folded(self) -> Iterator[str]:
+        if rows := self._explanation.folded:
+            yield f"{count(len(rows), 'operation')}, constant or unused: {self._types(r.type for r in rows)}"
+            names = [row.name for row in rows]
+            yield from names if self._everything else [self._names(names)]
+
+    def _cut(self, cut: CutRow) -> Iterator[str]:
+        subgraphs = self._explanation.subgraphs
+        source, target = (f"#{i} {self._label(subgraphs[i].device)}" for i in (cut.source, cut.target))
+        passed = f"{size(cut.nbytes)} {'copied' if cut.copied else 'shared'}" if cut.tensors else "no data"
+        yield f"{source} -> {target}, {passed}"
+        yield f"    at {cut.operation}: {cut.cause}"
+
+    def _each(self, rows: Sequence[OperationRow]) -> Iterator[str]:
+        for row in rows:
+            moves = "".join(f"; {self._label(d)} {wording.change(c)}" for d, c in row.alternatives.items())
+            yield f"{row.name} ({row.type}): {duration(row.predicted)}{moves}"
+            yield from (f"    not {self._label(device)}: {why}" for device, why in row.refusals.items())
+
+    def _together(self, rows: Sequence[OperationRow]) -> Iterator[str]:
+        self.shortened = True
+        yield f"{self._types(row.type for row in rows)}: {self._names([row.name for row in rows])}"
+        changes: dict[str, list[float]] = defaultdict(list)
+        refused: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        for row in rows:
+            for device, seconds in row.alternatives.items():
+                changes[device].append(seconds)
+            for device, why in row.refusals.items():
+                refused[device][why].append(row.name)
+        for device, seconds in changes.items():
+            extent = " to ".join(dict.fromkeys(map(wording.change, (min(seconds), max(seconds)))))
+            yield f"{self._label(device)} could take {len(seconds):,}: {extent} each"
+        for device, reasons in refused.items():
+            yield from self._refusals(self._label(device), reasons)
+
+    def _refusals(self, label: str, reasons: dict[str, list[str]]) -> Iterator[str]:
+        # A device that failed matters more than any number of operations that it declined.
+        failures = [why for why in reasons if "failed" in why][:_MOST_ROWS]
+        others = sorted((why for why in reasons if why not in failures), key=lambda why: -len(reasons[why]))
+        for why in (*failures, *others[:_MOST_REFUSALS]):
+            yield f"{label} refuses {self._names(reasons[why], 1)}: {why}"
+        if rest := others[_MOST_REFUSALS:]:
+            number = sum(len(reasons[why]) for why in rest)
+            yield f"{label} refuses {number:,} more, for {count(len(rest), 'other reason')}"
+
+    def _types(self, types: Iterable[str]) -> str:
+        tally = Counter(types).most_common()
+        shown = self._some(tally, 6)
+        rest = sum(number for _, number in tally[len(shown) :])
+        return ", ".join([*(f"{n:,} {type}" for type, n in shown), *[count(rest, "other")] * bool(rest)])
+
+    def _names(self, names: Sequence[str], most: int = _MOST_NAMES) -> str:
+        shown = self._some(names, most)
+        return ", ".join(shown) + (
+            f" and {len(names) - len(shown):,} more" if len(shown) < len(names) else ""
+        )
+
+    def _some(self, items: Sequence[_Item], most: int) -> Sequence[_Item]:
+        if self._everything or len(items) <= most:
+            return items
+        self.shortened = True
+        return items[:most]

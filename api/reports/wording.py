@@ -1,0 +1,52 @@
+"""Numbers and names as reports write them."""
+
+from __future__ import annotations
+
+ABSENT = "-"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ABSENT
+    for scale, unit in ((1, "s"), (1e-3, "ms")):
+        if abs(seconds) >= 0.9995 * scale:
+            return f"{_three_figures(seconds / scale)} {unit}"
+    return f"{_three_figures(seconds * 1e6)} us"
+
+
+def change(seconds: float) -> str:
+    return f"{'-' if seconds < 0 else '+'}{duration(abs(seconds))}"
+
+
+def size(nbytes: float) -> str:
+    for scale, unit in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if nbytes >= 0.9995 * scale:
+            return f"{_three_figures(nbytes / scale)} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def error(amount: float | None) -> str:
+    return ABSENT if amount is None else f"{amount:.1e}" if amount else "0"
+
+
+def spread(fraction: float | None) -> str:
+    return ABSENT if fraction is None else f"{fraction:.1%}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def shape(sizes: tuple[int, ...]) -> str:
+    return f"[{', '.join(map(str, sizes))}]"
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that a name in a model cannot drive the terminal."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _three_figures(value: float) -> str:
+    return f"{value:.{0 if abs(value) >= 99.95 else 1 if abs(value) >= 9.995 else 2}f}"
