@@ -20,7 +20,7 @@ from trivium.tuner.inventory import Inventory, check_selector, matches
 from trivium.tuner.routing import Router
 from trivium.webnn import checks
 from trivium.webnn.built import BuiltGraph
-from trivium.webnn.descriptors import DataType, Descriptor, as_data_type, frozen_copy
+from trivium.webnn.descriptors import DataType, frozen_copy
 from trivium.webnn.dispatcher import Dispatcher, Storages
 from trivium.webnn.storage import Storage, home_of, memory_of
 from trivium.webnn.tensor import Tensor, storage_of
@@ -106,8 +106,7 @@ class WebnnContext:
     def create_constant_tensor(self, data: Any, data_type: DataType | None = None) -> Tensor:
         """A copy of weights, for `builder.constant` and eager operators. Graphs lay it out as suits them."""
         self._check_alive()
-        array = frozen_copy("the constant", data, data_type)
-        storage = Storage(Descriptor(array.shape, as_data_type(array.dtype)), array)
+        storage = Storage.of(frozen_copy("the constant", data, data_type))
         storage.constant = True
         return self._tensor(storage, readable=False, writable=False)
 
@@ -120,9 +119,9 @@ class WebnnContext:
         is for `builder.constant`, and must keep its contents for as long as graphs use it.
         """
         self._check_alive()
-        storage = Storage(checks.tensor_descriptor(shape, data_type), home=self._gpu)
-        storage.data = _interop(self._gpu).wrap(buffer, storage.type)
-        storage.fixed = storage.shared = True
+        storage = Storage(checks.tensor_descriptor(shape, data_type))
+        storage.home, storage.data = self._gpu, _interop(self._gpu).wrap(buffer, storage.type)
+        storage.share()
         storage.constant = constant
         return self._tensor(storage, readable=not constant, writable=not constant)
 
@@ -275,7 +274,7 @@ class WebnnContext:
             storage.raise_error()
             if storage.home is not None or not tensor.readable:
                 return None
-            storage.fixed = storage.shared = True
+            storage.share()
             view = storage.data.view()
             view.flags.writeable = tensor.writable
             return view
@@ -296,7 +295,7 @@ class WebnnContext:
                     f"{self._gpu.id}. Create it without device=, and do not share it with the host."
                 )
             storage.move(self._gpu)
-            storage.fixed = storage.shared = True
+            storage.share()
 
     def _forget(self, storage: Storage) -> None:
         """Drop what still refers to a destroyed tensor's data."""

@@ -29,8 +29,6 @@ Storages = Mapping[str, Storage]
 Homes = Mapping[str, Device | None]
 V = TypeVar("V")
 
-_MOST_REMEMBERED = 8
-
 
 class Binding:
     """A plan with a home for each input and output, and its frames for the buffers that were used lately."""
@@ -58,7 +56,7 @@ class Binding:
         sources = {name: inputs[name].data for name, home in self.inputs.items() if home}
         targets = {name: outputs[name].data for name, home in self.outputs.items() if home}
         key = tuple(map(id, (*sources.values(), *targets.values())))  # A frame keeps its buffers alive.
-        return _remembered(self.frames, key, lambda: self.program.bind(sources, targets))
+        return remembered(self.frames, key, lambda: self.program.bind(sources, targets))
 
 
 class Dispatcher:
@@ -156,7 +154,7 @@ class Dispatcher:
             tuple((name, home and home.space) for name, home in each.items())
             for each in (fixed_inputs, fixed_outputs)
         )
-        return _remembered(self._bindings, (base, _signature(router, feed), *spaces), bind)
+        return remembered(self._bindings, (base, _signature(router, feed), *spaces), bind)
 
     def forget(self, buffer: Any) -> None:
         for binding in self._bindings.values():
@@ -195,7 +193,7 @@ class Dispatcher:
                 for name, each in inputs.items()
                 if name not in tuner.shape_inputs
             }
-        _remembered(self._tuned, signature, lambda: True)
+        remembered(self._tuned, signature, lambda: True)
         return feed
 
 
@@ -211,10 +209,11 @@ def _signature(router: Router, feed: Mapping[str, np.ndarray]) -> Hashable:
     )
 
 
-def _remembered(recent: OrderedDict[Any, V], key: Hashable, make: Callable[[], V]) -> V:
+def remembered(recent: OrderedDict[Any, V], key: Hashable, make: Callable[[], V], most: int = 8) -> V:
+    """The entry for the key, made if need be, in a cache of those used last."""
     if key not in recent:
         recent[key] = make()
-        if len(recent) > _MOST_REMEMBERED:
+        if len(recent) > most:
             recent.popitem(last=False)
     recent.move_to_end(key)
     return recent[key]

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import inspect
 import itertools
+import pickle
 import threading
+import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
 
 from trivium.webnn.builder import GraphBuilder, Operand
 from trivium.webnn.call import Call, Recipe
-from trivium.webnn.descriptors import Descriptor, as_data_type, frozen_copy
+from trivium.webnn.descriptors import frozen_copy
+from trivium.webnn.dispatcher import remembered
 from trivium.webnn.limits import LIMITS
 from trivium.webnn.operators import Operators
 from trivium.webnn.storage import Storage
@@ -24,22 +27,50 @@ if TYPE_CHECKING:
     from trivium.webnn.built import BuiltGraph
     from trivium.webnn.context import WebnnContext
 
-MOST_GRAPHS = 64
+MOST_STRUCTURES = 64
+_MOST_VARIANTS = 4
 _MOST_CALLS = 8192
 _DEEPEST = 1000
 """A chain this long runs without waiting for a read, so that an unread loop cannot grow without end."""
 
-_PLAIN = {int, str, type(None)}
+_Place = tuple[int, int]
+"""An operation's index in its graph, and the position of one of its results."""
 
 
 class Deferred:
-    """An operation that has been recorded and has not run."""
+    """A recorded operation. It lives for as long as one of its results has not been kept."""
 
-    __slots__ = ("depth", "number", "operands", "recipe", "results")
+    habit: _Habit | None = None
+    """That of the graph in which it has run already, without all of its results being kept."""
+    siblings: Sequence[weakref.ref[Storage]] = ()
+    """Its results, if it has several."""
 
-    def __init__(self, number: int, depth: int, recipe: Recipe, operands: list[Storage | None]) -> None:
-        self.number, self.depth, self.recipe, self.operands = number, depth, recipe, operands
-        self.results = [Storage(descriptor) for descriptor in recipe.outputs]
+    def __init__(self, number: int, recipe: Recipe, operands: list[Storage | None]) -> None:
+        self.number, self.recipe, self.operands = number, recipe, operands
+        self.depth = 1
+        self.variables = [storage for storage in operands if storage and not storage.constant]
+        for storage in self.variables:
+            storage.uses += 1
+            if (earlier := storage.deferred) and earlier.depth >= self.depth:
+                self.depth = earlier.depth + 1
+
+    def __del__(self) -> None:
+        for storage in self.variables:
+            storage.uses -= 1
+
+
+@dataclass
+class _Habit:
+    """What is remembered about one structure of operations."""
+
+    graphs: OrderedDict[Hashable, BuiltGraph] = field(default_factory=OrderedDict)
+    """By the results that they keep."""
+    keeps_all: bool = False
+    """Whether to keep each intermediate that can still be read, and not only the one being read.
+
+    Keeping them prevents fusion, so it starts only once one has had to be computed a second time, as
+    happens in a loop that carries state.
+    """
 
 
 class _Checked(NamedTuple):
@@ -58,27 +89,25 @@ class Eager(Operators[Tensor]):
         self._context = context
         self._numbers = itertools.count()
         self._calls: dict[Hashable, _Checked] = {}
-        self._graphs: OrderedDict[tuple[Any, ...], BuiltGraph] = OrderedDict()
+        self._habits: OrderedDict[tuple[Any, ...], _Habit] = OrderedDict()
         self._lock = threading.RLock()
 
     def _admit(self, call: Call[Tensor], name: str, operand: Any) -> None:
         storage_of(self._context, operand, f"{call}: {name}")
 
     def _record(self, recipe: Recipe, operands: Sequence[Tensor | None]) -> list[Tensor]:
-        storages = [tensor and tensor._storage for tensor in operands]
-        depth = 0
-        for storage in storages:
-            if storage:
-                storage.uses += 1
-                if (earlier := storage.deferred) and earlier.depth > depth:
-                    depth = earlier.depth
-        deferred = Deferred(next(self._numbers), depth + 1, recipe, storages)
+        deferred = Deferred(next(self._numbers), recipe, [tensor and tensor._storage for tensor in operands])
+        results = list(map(Storage, recipe.outputs))
+        if len(results) > 1:
+            deferred.siblings = list(map(weakref.ref, results))
+            for position, storage in enumerate(results):
+                storage.position = position
         tensors = []
-        for storage in deferred.results:
+        for storage in results:
             storage.deferred = deferred
             tensors.append(Tensor(self._context, storage))
-        if depth >= _DEEPEST:
-            self._compute(deferred.results)
+        if deferred.depth >= _DEEPEST:
+            self._compute(results)
         return tensors
 
     def _tensor(self, value: Any, operator: str) -> Tensor:
@@ -87,8 +116,7 @@ class Eager(Operators[Tensor]):
             return value
         if value is None or isinstance(value, Operand):
             raise TypeError(f"{operator}: {value!r} is neither a tensor nor an array.")
-        array = frozen_copy(f"an operand of {operator}", value)
-        return Tensor(self._context, Storage(Descriptor(array.shape, as_data_type(array.dtype)), array))
+        return Tensor(self._context, Storage.of(frozen_copy(f"an operand of {operator}", value)))
 
     def _check(self, operator: str, tensors: Sequence[Tensor], call: Callable[..., Any]) -> _Checked:
         """Make the call on a builder, with an input in place of each tensor."""
@@ -104,16 +132,20 @@ class Eager(Operators[Tensor]):
     def _compute(self, wanted: Sequence[Storage], *, wait: bool = False) -> None:
         """Dispatch all that these values wait for."""
         with self._lock:
-            operations = _behind(wanted)
-            if not operations:
+            wanted = [storage for storage in wanted if storage.deferred]
+            if not wanted:
                 return
-            structure, inputs, outputs = _describe(operations)
-            graph = self._graphs.get(structure)
-            if graph is None:
-                graph = self._graphs[structure] = self._build(operations, inputs, outputs)
-                if len(self._graphs) > MOST_GRAPHS:
-                    self._graphs.popitem(last=False)
-            self._graphs.move_to_end(structure)
+            operations, results = _behind(wanted)
+            structure, inputs = _describe(operations)
+            habit = remembered(self._habits, structure, _Habit, MOST_STRUCTURES)
+            earlier = [operation.habit for operation in operations if operation.habit]
+            for each in earlier:
+                each.keeps_all = True
+            outputs = _to_keep(operations, results if earlier or habit.keeps_all else wanted)
+            places = tuple(outputs.values())
+            graph = remembered(
+                habit.graphs, places, lambda: self._build(operations, inputs, places), _MOST_VARIANTS
+            )
             self._context._submit(
                 graph,
                 {f"input_{index}": storage for index, storage in enumerate(inputs)},
@@ -121,88 +153,91 @@ class Eager(Operators[Tensor]):
                 wait=wait,
             )
             for operation in operations:
-                for storage in operation.operands:
-                    if storage:
-                        storage.uses -= 1
-                for storage in operation.results:
-                    storage.deferred = None
+                operation.habit = habit
+            for storage in outputs:
+                storage.deferred = None
 
     def _build(
-        self, operations: Sequence[Deferred], inputs: list[Storage], outputs: list[Storage]
+        self, operations: Sequence[Deferred], inputs: list[Storage], outputs: Sequence[_Place]
     ) -> BuiltGraph:
         builder = GraphBuilder(self._context)
-        operands = {
+        leaves = {
             each: builder.input(f"input_{index}", *each.descriptor) for index, each in enumerate(inputs)
         }
+        results: dict[Deferred, list[Operand]] = {}
+
+        def operand(storage: Storage) -> Operand:
+            if storage.deferred:
+                return results[storage.deferred][storage.position]
+            return leaves.setdefault(storage, Operand(builder, storage.descriptor, storage))
+
         for operation in operations:
-            for storage in operation.operands:
-                if storage and storage not in operands:
-                    operands[storage] = Operand(builder, storage.descriptor, storage)
-            made = builder._record(operation.recipe, [each and operands[each] for each in operation.operands])
-            operands.update(zip(operation.results, made, strict=True))
-        return builder.build({f"output_{index}": operands[each] for index, each in enumerate(outputs)})
+            operands = [each and operand(each) for each in operation.operands]
+            results[operation] = builder._record(operation.recipe, operands)
+        kept = [results[operations[index]][position] for index, position in outputs]
+        return builder.build({f"output_{index}": each for index, each in enumerate(kept)})
 
-    def _forget(self, constant: Storage | None = None) -> None:
-        """Drop the graphs that hold this constant, or all of them."""
+    def _forget(self, constant: Storage) -> None:
+        """Drop the graphs that hold this constant."""
         with self._lock:
-            for structure in list(self._graphs):
-                if constant is None or constant in structure:
-                    del self._graphs[structure]
+            for structure in [structure for structure in self._habits if constant in structure]:
+                self._habits.pop(structure).graphs.clear()
 
 
-def _behind(wanted: Sequence[Storage]) -> list[Deferred]:
-    """The operations that must run first, in the order of the calls."""
+def _behind(wanted: Sequence[Storage]) -> tuple[list[Deferred], list[Storage]]:
+    """The operations that must run first, in the order of the calls, and the results on the way."""
     found: dict[int, Deferred] = {}
-    waiting: list[Storage | None] = list(wanted)
-    while waiting:
-        storage = waiting.pop()
-        if storage and (operation := storage.deferred) and operation.number not in found:
+    results = list(wanted)
+    for storage in results:
+        if (operation := storage.deferred) and operation.number not in found:
             found[operation.number] = operation
-            waiting += operation.operands
-    return [found[number] for number in sorted(found)]
+            results += operation.variables
+    return [found[number] for number in sorted(found)], results
 
 
-def _describe(operations: Sequence[Deferred]) -> tuple[tuple[Any, ...], list[Storage], list[Storage]]:
-    """A key that is equal for equal graphs, the values that they read, and those that outlive them.
-
-    An intermediate that a tensor or a later operation still refers to is an output too. Otherwise a loop
-    that carries state would compute its whole history again at every read.
-    """
+def _describe(operations: Sequence[Deferred]) -> tuple[tuple[Any, ...], list[Storage]]:
+    """A key that is equal for equal graphs, and the values that this one reads."""
     structure: list[Any] = []
-    numbers: dict[Storage, int] = {}
-    reads: list[Storage] = []
-    inputs: list[Storage] = []
-    for operation in operations:
+    indices: dict[Deferred, int] = {}
+    inputs: dict[Storage, int] = {}
+    for index, operation in enumerate(operations):
+        indices[operation] = index
         structure.append(operation.recipe)
         for storage in operation.operands:
             if storage is None or storage.constant:
                 structure.append(storage)
-                continue
-            if storage not in numbers:
-                numbers[storage] = len(numbers)
-                inputs.append(storage)
-            structure.append(numbers[storage])
-            reads.append(storage)
-        for storage in operation.results:
-            numbers[storage] = len(numbers)
-    inside = Counter(reads)
-    results = (storage for operation in operations for storage in operation.results)
-    outputs = [storage for storage in results if storage.held or storage.uses > inside.get(storage, 0)]
-    return (*structure, "outputs", *(numbers[storage] for storage in outputs)), inputs, outputs
+            elif storage.deferred:
+                structure.append((indices[storage.deferred], storage.position))
+            else:
+                structure.append(inputs.setdefault(storage, len(inputs)))
+    return tuple(structure), list(inputs)
 
 
-def _signature(value: Any) -> Hashable:
-    """Equal only for options that mean the same, which 1, 1.0 and True, or 0.0 and -0.0, do not."""
-    kind = type(value)
-    if kind in _PLAIN:
-        return value
-    if kind is list or kind is tuple:
-        return kind, *[item if type(item) is int else _signature(item) for item in value]
-    if isinstance(value, float):
-        return float, value.hex()
-    if isinstance(value, np.ndarray | np.generic):
-        return kind, value.dtype.str, value.shape, value.tobytes()
-    return kind, value if isinstance(value, Hashable) else object()
+def _to_keep(operations: Sequence[Deferred], candidates: Sequence[Storage]) -> dict[Storage, _Place]:
+    """Those of the candidates and their siblings that a tensor or another operation still refers to."""
+    places: dict[Storage, _Place] = {}
+    numbers = [operation.number for operation in operations]
+    inside: Counter[Storage] = Counter()
+    for candidate in candidates:
+        if operation := candidate.deferred:
+            for storage in [sibling() for sibling in operation.siblings] or [candidate]:
+                if storage and storage.deferred:
+                    if not (storage.held or inside):
+                        inside.update(each for operation in operations for each in operation.variables)
+                    if storage.held or storage.uses > inside[storage]:
+                        places[storage] = bisect.bisect_left(numbers, operation.number), storage.position
+    return dict(sorted(places.items(), key=lambda item: item[1]))
+
+
+def _signature(values: Any) -> Hashable:
+    """Equal only for options that mean the same, which 1 and 1.0, or 0.0 and -0.0, do not.
+
+    Pickling tells them apart and takes lists and arrays, in a third of the time of a loop in Python.
+    """
+    try:
+        return pickle.dumps(values)
+    except (pickle.PicklingError, TypeError, AttributeError):
+        return object()  # No valid option fails to pickle, and the check that follows says what is wrong.
 
 
 def _remembering(operator: str) -> Callable[..., Any]:
@@ -211,32 +246,29 @@ def _remembering(operator: str) -> Callable[..., Any]:
     Checking takes several times as long as recording, and a loop makes the same calls again and again.
     """
     method = getattr(Operators, operator)
-    operand_names = LIMITS.get(operator, {})
+    limits = LIMITS.get(operator, {})
     parameters = list(inspect.signature(method).parameters)[1:]
-    leading = slice(0, sum(1 for _ in itertools.takewhile(operand_names.__contains__, parameters)))
-    if operator == "custom":
-        leading = slice(1, None)
-    listed = operator == "concat"
+    names = [name for name in parameters if name in limits]
+    count = sum(1 for _ in itertools.takewhile(limits.__contains__, parameters))
+    is_custom, listed = operator == "custom", operator == "concat"
+    leading, trailing = (slice(1, None), slice(0)) if is_custom else (slice(count), slice(count, None))
 
     @functools.wraps(method)
     def call(self: Eager, *arguments: Any, **options: Any) -> Any:
-        if listed and not arguments and "inputs" in options:
-            arguments = (options.pop("inputs"),)
-        given = arguments[leading]
+        if listed and not arguments:
+            arguments = (options.pop("inputs", None),)
+        tensors = [*arguments[leading]]
         if listed:
-            given = Call(self, operator, options.get("label", "")).sequence(
-                "inputs", given[0] if given else None
-            )
-        rest = arguments[: leading.start] if leading.start else arguments[leading.stop :]
-        key = [operator, len(given), *map(_signature, rest)]
-        named = []
-        for name, value in options.items():
-            if name in operand_names and value is not None:
-                named.append(name)
-                key.append((name,))
-            else:
-                key.append((name, value if type(value) in _PLAIN else _signature(value)))
-        tensors = [*given, *[options[name] for name in named]] if named else list(given)
+            tensors = Call(self, operator, options.get("label", "")).sequence("inputs", tensors[0])
+        given, named = len(tensors), []
+        if options:
+            for name in names:
+                if options.get(name) is not None:
+                    named.append(name)
+                    tensors.append(options.pop(name))
+        key = [operator, given, _signature((arguments[trailing], options)), *named]
+        if is_custom:
+            key.append(id(arguments[0]) if arguments else None)  # The cached recipe keeps the operator alive.
         context = self._context
         context._check_alive()
         for index, tensor in enumerate(tensors):
@@ -248,10 +280,8 @@ def _remembering(operator: str) -> Callable[..., Any]:
 
             def rehearse(on_builder: Callable[..., Any], inputs: list[Operand]) -> Any:
                 positional = list(arguments)
-                positional[leading] = [inputs[: len(given)]] if listed else inputs[: len(given)]
-                return on_builder(
-                    *positional, **options | dict(zip(named, inputs[len(given) :], strict=True))
-                )
+                positional[leading] = [inputs[:given]] if listed else inputs[:given]
+                return on_builder(*positional, **options | dict(zip(named, inputs[given:], strict=True)))
 
             checked = self._calls[signature] = self._check(operator, tensors, rehearse)
         recipe, positions, returns_list = checked

@@ -11,7 +11,7 @@ import numpy as np
 from trivium.graph.model import ValueType
 from trivium.providers import registry
 from trivium.providers.interface import HOST, Device, Memory
-from trivium.webnn.descriptors import Descriptor
+from trivium.webnn.descriptors import Descriptor, as_data_type
 
 if TYPE_CHECKING:
     from trivium.webnn.eager import Deferred
@@ -26,47 +26,51 @@ def home_of(device: Device) -> Device | None:
     return None if device.space == HOST else device
 
 
-class Storage:
-    """Only jobs on the context's timeline may touch `home`, `data` and `error`."""
+class _Loan:
+    """Returns a buffer to a list of spares when its storage goes."""
 
-    __slots__ = (
-        "constant",
-        "data",
-        "deferred",
-        "descriptor",
-        "error",
-        "fixed",
-        "held",
-        "home",
-        "shared",
-        "spares",
-        "uses",
-    )
-
-    def __init__(self, descriptor: Descriptor, data: Any = None, home: Device | None = None) -> None:
-        self.descriptor = descriptor
-        self.home = home
-        self.data = data
-        """An array on the host, else a buffer. `None` until an eager result is computed."""
-        self.error: BaseException | None = None
-        """Why the work that last wrote here failed. Whoever reads gets the error."""
-        self.constant = False
-        self.fixed = False
-        """Whether it stays at its home. Otherwise it moves to the device that uses it."""
-        self.shared = False
-        """Whether the caller can reach `data` too, so that it must be written in place."""
-        self.spares: deque[Any] | None = None
-        """Where the buffer goes when this is dropped."""
-        self.deferred: Deferred | None = None
-        """The eager operation that has yet to compute it."""
-        self.uses = 0
-        """How many eager operations have yet to read it."""
-        self.held = False
-        """Whether a tensor stands for it."""
+    def __init__(self, buffer: Any, spares: deque[Any] | None) -> None:
+        self.buffer, self.spares = buffer, spares
 
     def __del__(self) -> None:
-        if self.spares is not None and not self.shared:
-            self.spares.append(self.data)
+        if self.spares is not None:
+            self.spares.append(self.buffer)
+
+
+class Storage:
+    """Only jobs on the context's timeline may touch `home`, `data` and `error`.
+
+    Eager use makes one for every operation, so the defaults are the class's and cost nothing to set.
+    """
+
+    home: Device | None = None
+    data: Any = None
+    """An array on the host, else a buffer. `None` until something is written to a new result."""
+    error: BaseException | None = None
+    """Why the work that last wrote here failed. Whoever reads gets the error."""
+    constant = False
+    fixed = False
+    """Whether it stays at its home. Otherwise it moves to the device that uses it."""
+    shared = False
+    """Whether the caller can reach `data` too, so that it must be written in place."""
+    held = False
+    """Whether a tensor stands for it."""
+    uses = 0
+    """How many eager operations may yet read it."""
+    deferred: Deferred | None = None
+    """The eager operation that has yet to compute it, as its result at `position`."""
+    position = 0
+    _loan: _Loan | None = None
+
+    def __init__(self, descriptor: Descriptor) -> None:
+        self.descriptor = descriptor
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> Storage:
+        """Keeps the array itself."""
+        storage = cls(Descriptor(array.shape, as_data_type(array.dtype)))
+        storage.data = array
+        return storage
 
     @property
     def type(self) -> ValueType:
@@ -109,16 +113,22 @@ class Storage:
             if data is not None:
                 memory.upload(data, buffer)
             data = buffer
-        self.home, self.data, self.spares = home, data, home and spares
+        self.home, self.data = home, data
+        self._loan = _Loan(data, spares) if home else None
+
+    def share(self) -> None:
+        self.fixed = self.shared = True
+        if self._loan:
+            self._loan.spares = None
 
     def successor(self) -> Storage:
-        """A storage to take this one's place in its tensor, while eager operations still need the old values."""
+        """A storage to take this one's place in its tensor, while eager operations need the old values."""
         fresh = Storage(self.descriptor)
         fresh.fixed, fresh.shared = self.fixed, self.shared
         if self.shared:
             fresh.home, fresh.data, self.data = self.home, self.data, self.read()
-            self.home = self.spares = None
+            self.home = None
             self.fixed = self.shared = False
         else:
-            fresh.move(self.home, keep=False, spares=self.spares)
+            fresh.move(self.home, keep=False)
         return fresh

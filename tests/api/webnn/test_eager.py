@@ -96,19 +96,40 @@ def test_a_read_runs_only_what_it_needs(on_cpu, builds):
     unread, read = on_cpu.eager.exp(shared), on_cpu.eager.abs(shared)
     np.testing.assert_array_equal(read, np.abs(X))
     np.testing.assert_allclose(unread, np.exp(-X), rtol=1e-6)
-    assert builds == [2, 1]
+    assert builds == [2, 2]
 
 
 def test_a_loop_that_carries_state_does_not_grow(context, builds):
     state = filled(context)
-    for step in range(8):
-        shown, state = -state, state + 1
-        np.testing.assert_allclose(shown, -X - step, atol=1e-6)
-    assert builds == [1, 2]
+    for step in range(12):
+        state = state + 1
+        np.testing.assert_allclose(-state, -X - step - 1, atol=1e-6)
+    assert builds == [2, 3, 2]
+
+
+def test_state_may_be_an_unread_result_or_be_known_only_to_a_later_operation(on_cpu, builds):
+    state = filled(on_cpu)
+    for step in range(12):
+        shown, later = on_cpu.eager.split(on_cpu.eager.concat([state, state], 0), 2)
+        state = later + 1
+        del later
+        np.testing.assert_allclose(shown, X + step, atol=1e-6)
+    assert builds == [2, 3]
+
+
+def test_holding_an_intermediate_does_not_make_it_an_output(on_gpu, monkeypatch):
+    outputs, build = [], GraphBuilder.build
+    monkeypatch.setattr(GraphBuilder, "build", lambda builder, y: outputs.append(len(y)) or build(builder, y))
+    held = [filled(on_gpu)]
+    for _ in range(3):
+        held.append(-held[-1])
+    np.testing.assert_array_equal(held[3], -X)
+    np.testing.assert_array_equal(held[2], X)
+    assert outputs == [1, 2]
 
 
 def test_an_unread_chain_runs_in_pieces(on_cpu, builds, monkeypatch):
-    monkeypatch.setattr("trivium.webnn.eager._DEEPEST", 9)
+    monkeypatch.setattr("trivium.webnn.eager._DEEPEST", 10)
     x = filled(on_cpu)
     for _ in range(53):
         x = -x
