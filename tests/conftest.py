@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -55,3 +56,16 @@ def public_data():
         return folder
 
     return find
+
+
+@pytest.fixture
+def made_up(cache_dir, monkeypatch):
+    """Adds made-up accelerators for this test: `made_up(name, kind, **device_fields)` gives the provider."""
+    from tests.doubles import MadeUp
+    from trivium.profiles import estimate, measure
+    from trivium.providers.registry import registered
+
+    # Timing made-up devices on micro-benchmarks would be slow, and would teach nothing.
+    monkeypatch.setattr(measure, "measure_device", estimate.default_profile)
+    with ExitStack() as stack:
+        yield lambda *args, **fields: stack.enter_context(registered(MadeUp(*args, **fields)))

@@ -66,16 +66,23 @@ class Costs:
         seconds: float,
         timers: Mapping[str, float] | None = None,
     ) -> None:
-        """Take in the time of one subgraph, and the engine's own timers for it if there are any."""
+        """Take in the time of one subgraph.
+
+        With `timers`, even empty ones, its operations' shares are worked out anew; else they are scaled.
+        """
         device_id = subgraph.device.id
         seconds = max(seconds - self.profile(device_id).launch, seconds / 10)
         identity = device_id, subgraph.settings, subgraph.operations
         self.regions = [r for r in self.regions if (r.device, r.settings, r.operations) != identity]
         self.regions.append(RegionTiming(*identity, seconds))
         if subgraph.settings == self.settings:
-            known = self._estimate(instance, device_id) if timers else self.operations(instance, device_id)
+            known = (
+                self._estimate(instance, device_id)
+                if timers is not None
+                else self.operations(instance, device_id)
+            )
             shares = {name: known[name] for name in subgraph.operations}
-            self.measured.setdefault(device_id, {}).update(apportion(seconds, timers, shares))
+            self.measured.setdefault(device_id, {}).update(apportion(seconds, timers or None, shares))
 
     def problem(self, instance: Instance, choices: Mapping[str, Sequence[str]]) -> Problem:
         used = {device for devices in choices.values() for device in devices}

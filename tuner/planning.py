@@ -172,7 +172,9 @@ class Planning:
 
         def support(devices: Sequence[Device | None]) -> Support:
             usable = [d for d in devices if d is not None and inventory.allows(d) and d.id not in avoid]
-            return Support(usable, inventory, terms.options.pin, terms.tolerance, known)
+            return Support(
+                usable, inventory, terms.options.pin, terms.tolerance, known, failing_over=bool(avoid)
+            )
 
         if self.is_tiny and stays_put(terms) and not self._homes:
             # This way a tiny graph never pays for importing the other engines.

@@ -107,6 +107,7 @@ class Router:
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         if self._only is not None:
+            self.latest = self._only  # A dispatch on device tensors may have reported its own plan.
             return self._only.run(inputs)
         signature = self._signature(inputs)
         route = self._fixed.get(signature)

@@ -48,6 +48,7 @@ class Search:
         """
         self._contest, self._instances = contest, instances
         self._measure_device, self._lossy = measure_device, lossy
+        self._thorough = thorough
         self._hopeless = math.inf if thorough else _HOPELESS
         self._support, self._costs = contest.support, contest.costs
         self._raced: dict[Device, tuple[Instance, Plan]] = {}
@@ -212,7 +213,7 @@ class Search:
         limit = contest.verifier.tolerance * (MARGIN if halved else 1)
         if candidate.difference.error > limit:
             promising = not ran or not contest.finalists or candidate.seconds < contest.leader.seconds
-            contest.reject(candidate, blame=blame and promising and not halved)
+            contest.reject(candidate, blame=blame and (promising or self._thorough) and not halved)
         elif ran:
             contest.admit(candidate)
 
@@ -241,7 +242,7 @@ class Search:
         contest.budget.announce(f"profiling {device.label}")
         instance, plan = self._raced.get(device, (None, None))
         whole = plan is not None and len(plan.subgraphs) == 1
-        if device.kind != "cpu" or not whole:
+        if not device.emulated and (device.kind != "cpu" or not whole):
             self._costs.replace_profile(self._measure_device(device))
         if instance is None or plan is None or not whole or contest.spare == 0:
             return
@@ -255,7 +256,7 @@ class Search:
         except (UnsupportedError, DataError) as error:
             logger.info("%s gave no timers: %s", device.label, error)
             return
-        self._costs.learn(instance, subgraph, seconds, timers)
+        self._costs.learn(instance, subgraph, seconds, timers or {})
 
     def _is_hopeless(self, plan: Plan) -> bool:
         """Stand-ins are judged by their estimates; a real device always gets its chance."""

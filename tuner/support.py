@@ -37,23 +37,25 @@ class Support:
         pin: Mapping[str, str] | None = None,
         tolerance: float = 0.0,
         known: Mapping[str, Mapping[str, str]] | None = None,
+        *,
+        failing_over: bool = False,
     ) -> None:
         """`known` holds refusals from a profile, by device id, which stand whatever a provider says here."""
         self.devices = tuple(devices)
         self._inventory, self._pin, self._tolerance = inventory, pin or {}, tolerance
+        self._failing_over = failing_over
         self._barred = {device: dict(reasons) for device, reasons in (known or {}).items()}
-        self._answers: dict[tuple[Instance, str], Mapping[str, str]] = {}
+        self._answers: dict[tuple[Instance, str], dict[str, str]] = {}
         self.lost: dict[str, str] = {}
         """What went wrong with each device that failed as a whole, by its id."""
 
     def refusals(self, instance: Instance, device: Device) -> dict[str, str]:
         if device.id in self.lost:
             return dict.fromkeys(instance.model.by_name, f"the device failed: {self.lost[device.id]}")
-        key = instance, device.id
-        if key not in self._answers:
-            self._answers[key] = _ask(device, instance.model)
         barred = self._barred.get(device.id, {})
-        return {n: r for n, r in barred.items() if n in instance.model.by_name} | dict(self._answers[key])
+        return {n: r for n, r in barred.items() if n in instance.model.by_name} | self._answer(
+            instance, device
+        )
 
     def asked(self, instance: Instance) -> dict[str, dict[str, str]]:
         """The refusals of each device that was asked, by its id."""
@@ -119,31 +121,31 @@ class Support:
         """The instance with each operation that a device refuses in an equivalent form that it runs."""
         model, chosen = instance.model, {}
         for device in devices:
-            offers = {
-                name: list(rewrite.equivalent_forms(model, model.by_name[name]))
-                for name in self.refusals(instance, device)
-                if name not in chosen
-            }
-            while trial := {name: forms.pop(0) for name, forms in offers.items() if forms}:
-                changed = rewrite.apply(model, trial)
-                refused = {changed.origins.get(name) for name in _ask(device, changed)}
-                chosen |= {name: form.name for name, form in trial.items() if name not in refused}
-                offers = {name: forms for name, forms in offers.items() if name not in chosen}
-        return instance.rewritten(chosen)
+            for name in self._answer(instance, device).keys() - chosen.keys():
+                forms = rewrite.equivalent_forms(model, model.by_name[name])
+                if form := next((form for form in forms if not _ask(device, form.model)), None):
+                    chosen[name] = form.name
+        return instance.rewritten(dict(sorted(chosen.items())))
+
+    def _answer(self, instance: Instance, device: Device) -> dict[str, str]:
+        if (instance, device.id) not in self._answers:
+            self._answers[instance, device.id] = _ask(device, instance.model)
+        return self._answers[instance, device.id]
 
     def _pinned_devices(self) -> dict[str, list[Device]]:
-        """By pattern. A pin to devices that are all out of use for now gives way, so that runs go on."""
+        """By pattern. During a failover, a pin to devices that are out of use gives way."""
+        usable = [d for d in self.devices if not (self._failing_over and d.id in self.lost)]
         pinned = {}
         for pattern, selector in self._pin.items():
             assert self._inventory is not None
             if not any(matches(selector, device) for device in self._inventory.allowed):
                 raise DeviceError(self._inventory.absence(f"pin {pattern!r}: {selector!r}", [selector]))
-            if devices := [device for device in self.devices if matches(selector, device)]:
+            if devices := [device for device in usable if matches(selector, device)]:
                 pinned[pattern] = devices
         return pinned
 
 
-def _ask(device: Device, model: Model) -> Mapping[str, str]:
+def _ask(device: Device, model: Model) -> dict[str, str]:
     if device.provider not in registry.provider_names():
         return dict.fromkeys(model.by_name, f"the provider {device.provider!r} is not installed")
     refusals = dict(registry.provider(device.provider).support(device, model))

@@ -1,0 +1,166 @@
+"""Plans that are cached, saved, edited by hand, or made from another machine's profile."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import trivium
+from tests.graphs import assert_right, normal, parse, perceptron
+from trivium.graph.load import load
+from trivium.partitioner import plan_file
+from trivium.profiles.cache import Cache
+from trivium.profiles.estimate import default_profile
+from trivium.profiles.machine import Machine
+from trivium.profiles.profile import Profile
+from trivium.tuner import contest
+from trivium.tuner.audit import audit
+from trivium.tuner.budget import Budget
+from trivium.tuner.inventory import Inventory
+from trivium.tuner.offline import plan_from_profile, profile_model
+from trivium.tuner.options import CompileOptions, ContextOptions
+from trivium.tuner.tuner import Tuner
+
+MODEL, INPUTS = perceptron(2), {"x": normal(128, 256, seed=9)}
+WORKSTATION = Path(__file__).parents[1] / "profiles" / "fixtures" / "made-up-workstation.json"
+
+
+@pytest.fixture
+def races(monkeypatch):
+    """Has an entry for each time that anything is timed."""
+    started, race = [], contest.race
+    monkeypatch.setattr(contest, "race", lambda *arguments: started.append(1) or race(*arguments))
+    return started
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "plan.json"
+
+
+def shape_of(graph):
+    return [(each.device.id, each.operations, each.settings) for each in graph.plan.subgraphs]
+
+
+def test_a_second_compile_takes_the_cached_plan_and_a_damaged_one_is_rebuilt(cache_dir, races):
+    first = trivium.compile(MODEL, devices=["onnxruntime:cpu"])
+    races.clear()
+    second = trivium.compile(MODEL, devices=["onnxruntime:cpu"])
+    assert not races and shape_of(second) == shape_of(first) and "cache" in second.explain()
+    for file in cache_dir.rglob("*"):
+        if file.is_file():
+            file.write_bytes(file.read_bytes()[:-7])
+    assert_right(trivium.compile(MODEL, devices=["onnxruntime:cpu"]), MODEL, INPUTS)
+    assert races
+
+
+def test_a_plan_from_estimates_does_not_stand_in_for_a_measured_one(cache_dir, races):
+    trivium.compile(MODEL, devices=["onnxruntime:cpu"], budget=0)
+    assert not races
+    trivium.compile(MODEL, devices=["onnxruntime:cpu"])
+    assert races
+
+
+def test_a_cached_plan_is_checked_again_on_new_samples(made_up):
+    gpu = made_up()
+    assert trivium.compile(MODEL, prefer="madeup", budget=0, samples=[INPUTS]).devices == ["gpu"]
+    gpu.wrong = {"y_op"}
+    graph = trivium.compile(MODEL, prefer="madeup", budget=0, samples=[{"x": normal(128, 256)}])
+    assert graph.devices == ["cpu", "gpu"]
+
+
+def test_a_saved_plan_applies_without_measuring_and_may_be_edited(made_up, path, races):
+    made_up()
+    tuned = trivium.compile(MODEL, pin={"*0_op": "madeup", "*": "onnxruntime:cpu"}, budget=0)
+    tuned.save_plan(path)
+    assert shape_of(trivium.compile(MODEL, plan=path)) == shape_of(tuned)
+    document = json.loads(path.read_text())
+    document["subgraphs"][0]["operations"].append(document["subgraphs"][1]["operations"].pop(0))
+    path.write_bytes(
+        b"\xef\xbb\xbf" + json.dumps(document, indent=1, sort_keys=True).replace("\n", "\r\n").encode()
+    )
+    graph = trivium.compile(MODEL, plan=path)
+    assert [each.tensor for each in graph.plan.transfers] == ["x", "matmul1"]
+    assert_right(graph, MODEL, INPUTS)
+    assert not races
+
+
+def test_a_saved_plan_is_refused_with_the_cause(made_up, path):
+    gpu = made_up()
+    trivium.compile(MODEL, devices=["madeup"], budget=0).save_plan(path)
+    with pytest.raises(trivium.DataError, match="another model"):
+        trivium.compile(perceptron(3), plan=path)
+    with pytest.raises(trivium.DeviceError, match=r"needs 'madeup:0'.*rules out"):
+        trivium.compile(MODEL, plan=path, accelerated=False)
+    gpu.wrong = {"Tanh"}
+    with pytest.raises(trivium.UnsupportedError, match="not within tolerance"):
+        trivium.compile(MODEL, plan=path)
+    gpu.refused = {"Tanh"}
+    with pytest.raises(trivium.DataError, match="'tanh0_op' on madeup:0, which refuses it"):
+        trivium.compile(MODEL, plan=path)
+    path.write_text(path.read_text().replace("madeup:0", "madeup:1"))
+    with pytest.raises(trivium.DeviceError, match=r"needs 'madeup:1'.*matches no device"):
+        trivium.compile(MODEL, plan=path)
+
+
+def test_a_plan_for_one_length_serves_the_others_too(made_up, path, races):
+    made_up()
+    model = parse("g (float[n] x) => (float[n] y) { y = Tanh(x) }")
+    trivium.compile(model, devices=["madeup"], samples=[{"x": normal(4)}]).save_plan(path)
+    graph = trivium.compile(model, plan=path)
+    for length, kind in ((4, "gpu"), (5, "cpu"), (4, "gpu")):
+        assert_right(graph, model, {"x": normal(length)})
+        assert graph.devices == [kind]
+    assert not races
+
+
+def test_a_made_up_workstations_profile_gives_a_mixed_plan_that_runs_on_the_stand_ins(gpu, path, races):
+    model = parse(
+        """g (float[1, 256, 32, 32] x) => (float[1, 256, 1024] y) {
+            a = Conv<pads = [2, 2, 2, 2]>(x, k)  b = Relu(a)  c = Conv<pads = [2, 2, 2, 2]>(b, k)
+            r = Reshape(c, shape)  m = MatMul(r, w)  n = Softmax(m)  y = MatMul(n, w) }""",
+        k=normal(256, 256, 5, 5, scale=0.01),
+        shape=np.array([1, 256, 1024]),
+        w=normal(1024, 1024, scale=0.03),
+    )
+    profile = Profile.load(WORKSTATION)
+    assert profile.made_up
+    options = CompileOptions(tolerance=1e-2, profile=profile)
+    outcome = plan_from_profile(load(model), ContextOptions(), options, Cache())
+    assert len(outcome.plan.kinds) > 1
+    plan_file.save(path, outcome.saved())
+    graph = trivium.compile(model, plan=path, emulate=True)
+    assert graph.devices == list(outcome.plan.kinds)
+    assert "made-up" in graph.explain() and "emulated" in graph.explain()
+    assert_right(graph, model, {"x": normal(1, 256, 32, 32)}, 1e-2)
+    assert not races
+
+
+def test_a_profile_carries_timings_and_verdicts_to_the_plan_and_goes_stale(made_up, tmp_path, races):
+    made_up("sound").seconds = lambda operation, precision: 0.01 * (operation.name == "matmul0_op")
+    made_up("hasty").wrong = {"y_op"}
+    inventory = Inventory(ContextOptions(devices=("sound", "hasty")))
+    machine = Profile(Machine.current(), tuple(map(default_profile, inventory.allowed)))
+    timings = profile_model(
+        Tuner(load(MODEL), inventory, CompileOptions(), Cache()), [INPUTS], machine, Budget(30)
+    )
+    assert "verification" in timings.refusals["hasty:0"]["y_op"]
+    file = tmp_path / "profile.json"
+    Profile(machine.machine, machine.devices, (timings,)).save(file)
+    races.clear()
+    graph = trivium.compile(MODEL, devices=["sound", "hasty"], profile=file)
+    assert graph.plan.placement["y_op"].provider == "sound" and not races
+    file.write_text(file.read_text().replace('"driver": ""', '"driver": "0.9"'))
+    with pytest.warns(RuntimeWarning, match=r"stale.*driver"):
+        trivium.compile(MODEL, devices=["sound", "hasty"], profile=file)
+
+
+def test_an_audit_names_the_first_tensor_that_differs(made_up):
+    made_up().wrong = {"tanh0_op", "y_op"}
+    tuner = Tuner(
+        load(MODEL), Inventory(ContextOptions(devices=("openvino:cpu", "madeup"))), CompileOptions(), Cache()
+    )
+    sound, faulty = audit(tuner, [INPUTS], Budget(30))
+    assert sound.passed and not faulty.passed
+    assert faulty.first.difference.tensor == "tanh0"

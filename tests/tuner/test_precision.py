@@ -1,0 +1,78 @@
+"""Lower precision is opt-in, goes where it gains most for the least error, and keeps a margin."""
+
+import math
+
+import numpy as np
+import pytest
+
+import trivium
+from tests.graphs import assert_right, normal, perceptron
+from trivium.tuner.accuracy import error
+
+MODEL, INPUTS = perceptron(), {"x": normal(128, 256, seed=9)}
+
+
+@pytest.fixture
+def gpu(made_up):
+    provider = made_up(precisions=("f32", "bf16"))
+    provider.seconds = lambda op, precision: (
+        (op.op_type == "MatMul") * (0.02 if precision == "f32" else 0.002)
+    )
+    provider.noise = {f"matmul{index}_op": 2e-4 for index in range(4)}
+    return provider
+
+
+def lowered(graph):
+    return {
+        name for each in graph.plan.subgraphs if each.settings.precision == "bf16" for name in each.operations
+    }
+
+
+def test_by_default_precision_is_kept_and_explain_says_what_loosening_buys(gpu):
+    graph = trivium.compile(MODEL, devices=["madeup"])
+    assert not lowered(graph)
+    assert "tolerance=0.01 would admit madeup:0 in bf16" in " ".join(graph.explain().split())
+
+
+def test_a_loose_tolerance_lowers_everything_that_it_covers(gpu):
+    graph = trivium.compile(MODEL, devices=["madeup"], tolerance=1e-2)
+    assert lowered(graph) == graph.plan.placement.keys()
+    assert_right(graph, MODEL, INPUTS, 1e-2)
+
+
+@pytest.mark.parametrize("noise", [0.2, 8e-3])
+def test_a_sensitive_region_keeps_full_precision_even_within_the_margin(gpu, noise):
+    gpu.noise["matmul3_op"] = 2 * noise
+    graph = trivium.compile(MODEL, devices=["madeup"], tolerance=1e-2)
+    assert {name for name in lowered(graph) if name.startswith("matmul")} == {
+        f"matmul{i}_op" for i in range(3)
+    }
+    assert_right(graph, MODEL, INPUTS, 5e-3)
+
+
+def test_a_half_precision_device_is_used_only_when_asked_for(made_up):
+    made_up("exact").seconds = lambda operation, precision: 0.005
+    made_up("half", "npu", precisions=("f16",)).noise = {"y_op": 1e-3}
+    both = ["exact", "half"]
+    assert trivium.compile(MODEL, devices=both).devices == ["gpu"]
+    assert trivium.compile(MODEL, devices=both, tolerance=1e-2).devices == ["npu"]
+    assert trivium.compile(MODEL, devices=both, prefer="npu", budget=0).devices == ["npu"]
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "amount"),
+    [
+        ([1.0, 9.0], [1.0, 10.0], 0.1),
+        ([0.5], [0.0], 0.5),
+        ([math.nan, 1.0], [math.nan, 2.0], 0.5),
+        ([math.nan], [1.0], math.inf),
+        ([1.0], [math.nan], math.inf),
+        ([-math.inf], [math.inf], math.inf),
+        ([1_000_001], [1_000_000], math.inf),
+        ([[1.0]], [1.0], math.inf),
+        ([1], [1.0], math.inf),
+        ([], [], 0),
+    ],
+)
+def test_error(actual, expected, amount):
+    assert error(np.array(actual), np.array(expected)) == pytest.approx(amount)
