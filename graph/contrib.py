@@ -120,6 +120,13 @@ def _fused_matmul(call: _Call) -> list[ValueType]:
     return [ValueType(call[0].dtype, _product(first, second))]
 
 
+def _quantized_lstm(call: _Call) -> list[ValueType]:
+    signal, dtype, hidden = call[0].shape, call[0].dtype, call.integer("hidden_size")
+    steps, batch = signal[:2] if signal and len(signal) == 3 else (None, None)
+    state = (2 if call.attributes.get("direction") == "bidirectional" else 1, batch, hidden)
+    return [ValueType(dtype, (steps, *state)), ValueType(dtype, state), ValueType(dtype, state)]
+
+
 def _quantize(call: _Call) -> list[ValueType]:
     return [ValueType(np.dtype("uint8") if call[2] is UNKNOWN else call[2].dtype, call[0].shape)]
 
@@ -153,8 +160,8 @@ _STANDARD = _table(
 _MICROSOFT = _table(
     "com.microsoft",
     {
-        "BiasAdd BiasDropout BiasGelu BiasSoftmax FastGelu Gelu GroupNorm Inverse QuickGelu Trilu": _like_first,
-        "MoE QMoE QLinearLeakyRelu QLinearSigmoid QLinearSoftmax RotaryEmbedding": _like_first,
+        "BiasAdd BiasDropout BiasGelu BiasSoftmax FastGelu Gelu GroupNorm Inverse QuickGelu": _like_first,
+        "MoE QMoE QLinearLeakyRelu QLinearSigmoid QLinearSoftmax RotaryEmbedding Trilu": _like_first,
         "SkipGroupNorm": lambda call: [call[0], call[0]],
         "SkipLayerNormalization SkipSimplifiedLayerNormalization": _skip_normalization,
         "EmbedLayerNormalization": _embedding,
@@ -184,7 +191,8 @@ _MICROSOFT = _table(
             0
         ),
         "QLinearAveragePool QLinearGlobalAveragePool QLinearReduceMean Range Tokenizer": _dtype_of(0),
-        "AttnLSTM DecoderAttention DecoderMaskedMultiHeadAttention DynamicQuantizeLSTM": _dtype_of(0, 3),
+        "AttnLSTM DecoderAttention DecoderMaskedMultiHeadAttention": _dtype_of(0, 3),
+        "DynamicQuantizeLSTM": _quantized_lstm,
         "QLinearConcat QLinearWhere": _dtype_of(1),
         "GatherBlockQuantized": _dtype_of(2),
         "QLinearConv": _dtype_of(7),

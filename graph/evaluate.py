@@ -25,7 +25,6 @@ _BY_REFERENCE = frozenset(
         "EyeLike",
         "GatherElements",
         "GatherND",
-        "Pad",
         "ScatterElements",
         "ScatterND",
     }
@@ -56,8 +55,8 @@ class _Call:
     def shape(self) -> tuple[int, ...]:
         return self.results[0].sizes
 
-    def integers(self, position: int, attribute: str) -> list[int] | None:
-        """A list that newer opsets give as an input, and older ones as an attribute."""
+    def parameter(self, position: int, attribute: str) -> Any:
+        """Numbers that newer opsets give as an input, and older ones as an attribute."""
         if position < len(self.inputs) and self.inputs[position] is not None:
             return self[position].reshape(-1).tolist()
         return self.attributes.get(attribute)
@@ -93,7 +92,7 @@ def evaluate(
 def _by_reference(operation: Operation, inputs: Sequence[np.ndarray | None], opset: int) -> list[Any]:
     from onnx.reference import ReferenceEvaluator
 
-    if operation.attributes.get("mode", "constant") != "constant" or "reduction" in operation.attributes:
+    if "reduction" in operation.attributes:
         raise _Declined
     if any(array is not None and array.dtype.kind not in "biuf" for array in inputs):
         raise _Declined
@@ -166,9 +165,9 @@ def _cast(call: _Call) -> np.ndarray:
 
 def _slice(call: _Call) -> np.ndarray:
     array = call[0]
-    starts, ends = call.integers(1, "starts") or [], call.integers(2, "ends") or []
-    axes = call.integers(3, "axes") or range(len(starts))
-    steps = call.integers(4, "steps") or [1] * len(starts)
+    starts, ends = call.parameter(1, "starts") or [], call.parameter(2, "ends") or []
+    axes = call.parameter(3, "axes") or range(len(starts))
+    steps = call.parameter(4, "steps") or [1] * len(starts)
     index = [slice(None)] * array.ndim
     for start, end, axis, step in zip(starts, ends, axes, steps, strict=True):
         # Going backwards from before the first element, ONNX starts at that element and Python takes none.
@@ -182,8 +181,9 @@ def _split(call: _Call) -> list[np.ndarray]:
 
 
 def _gather(call: _Call) -> np.ndarray:
-    # Indexing with a flat list keeps the result an array, even of strings.
-    return np.take(call[0], call[1].reshape(-1), call.attributes.get("axis", 0)).reshape(call.shape)
+    # `np.take` would first copy all of an unaligned weight. A flat index keeps the result an array.
+    leading = [slice(None)] * (call.attributes.get("axis", 0) % max(call[0].ndim, 1))
+    return np.ascontiguousarray(call[0][(*leading, call[1].reshape(-1))]).reshape(call.shape)
 
 
 def _range(call: _Call) -> np.ndarray:
@@ -197,7 +197,7 @@ def _range(call: _Call) -> np.ndarray:
 
 def _reduction(function: Callable[..., Any]) -> Callable[[_Call], Any]:
     def rule(call: _Call) -> np.ndarray:
-        array, axes = _without_nan(call)[0], call.integers(1, "axes")
+        array, axes = _without_nan(call)[0], call.parameter(1, "axes")
         if not axes and call.attributes.get("noop_with_empty_axes"):
             raise _Declined
         wide = array.astype(np.float64) if array.dtype.kind == "f" else array
@@ -217,8 +217,26 @@ def _clip(call: _Call) -> np.ndarray:
 
 
 def _triangle(call: _Call) -> np.ndarray:
-    (diagonal,) = call.integers(1, "k") or [0]
+    if not call[0].size:  # numpy would still build a mask of its last two sizes, which may be huge.
+        return call[0]
+    (diagonal,) = call.parameter(1, "k") or [0]
     return (np.triu if call.attributes.get("upper", 1) else np.tril)(_numbers(call)[0], diagonal)
+
+
+def _pad(call: _Call) -> np.ndarray:
+    array, pads = call[0], call.parameter(1, "pads") or [-1]
+    if (
+        call.attributes.get("mode", "constant") != "constant"
+        or min(pads) < 0
+        or array.dtype.kind not in "biuf"
+    ):
+        raise _Declined
+    fill = call.parameter(2, "value") or 0
+    padded, index = np.full(call.shape, np.ravel(fill)[0], array.dtype), [slice(None)] * array.ndim
+    for axis, before in zip(call.parameter(3, "axes") or range(array.ndim), pads, strict=False):
+        index[axis] = slice(before, before + array.shape[axis])
+    padded[tuple(index)] = array
+    return padded
 
 
 def _reshape(call: _Call) -> np.ndarray:
@@ -273,6 +291,7 @@ _TABLE: dict[str, Callable[[_Call], Any]] = {
     "Min": lambda call: functools.reduce(np.minimum, _without_nan(call)),
     "Mod": _modulo,
     "NonZero": lambda call: np.array(np.nonzero(_numbers(call)[0]), np.int64),
+    "Pad": _pad,
     "Pow": _power,
     "Range": _range,
     "ReduceL2": _reduction(lambda array, axis: np.sqrt(np.sum(array * array, axis))),

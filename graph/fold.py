@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -21,6 +21,7 @@ from trivium.graph.shapes import partial_value, shape_from_partial
 from trivium.graph.types import UNKNOWN, merge, shapeless, value_type
 
 _SHAPE_BYTES = 8 * limits.RANK
+_WITH_BY_PRODUCTS = frozenset({"Dropout", "LayerNormalization", "MaxPool"})
 _WIDENED_BYTES = 64 * limits.KIB
 # The input positions whose values decide the shape of an output, or which kernel computes it.
 _SHAPING_INPUTS: dict[str, tuple[int, ...]] = {
@@ -160,10 +161,9 @@ class _Folder:
         for operation in reversed(self.kept):
             if not needed.isdisjoint(operation.writes):
                 needed.update(operation.reads)
-                live.append(operation)
+                live.append(_without_unused_outputs(operation, needed))
         live.reverse()
-        for operation in live:
-            self._check_size(operation)
+        self._check_sizes(live)
         needed.update(inputs, *(operation.writes for operation in live))
         names = {operation.name for operation in live}
         return replace(
@@ -239,7 +239,7 @@ class _Folder:
     def _cost(
         operation: Operation, operands: Sequence[np.ndarray], results: Sequence[ValueType]
     ) -> int | None:
-        """The bytes that folding would allocate, or `None` if it would make the weights much larger."""
+        """The bytes that folding would work through, or `None` if it would make the weights much larger."""
         op_type = operation.op_type
         if op_type == "NonZero":
             size = 8 * operands[0].ndim * operands[0].size
@@ -251,7 +251,10 @@ class _Folder:
             return 0
         # A model that stores narrow weights and widens them does so to save memory.
         allowed = _WIDENED_BYTES if op_type in ("Cast", "CastLike") else limits.FOLDED_GROWTH_BYTES
-        return size if size - sum(array.nbytes for array in operands) <= allowed else None
+        given = sum(array.nbytes for array in operands)
+        if size - given > allowed:
+            return None
+        return size if op_type in ("Gather", "Slice") else max(size, given)
 
     def _fold_shape(self, operation: Operation, results: list[ValueType]) -> bool:
         """Fold an operation on shapes if its result is known; otherwise refine `results` in place."""
@@ -272,18 +275,31 @@ class _Folder:
         self.partials[name] = known
         return False
 
-    def _check_size(self, operation: Operation) -> None:
-        for name in operation.writes:
-            size = self.types[name].nbytes
-            if size <= limits.COMPUTED_CONSTANT_BYTES or name not in self.from_file:
+    def _check_sizes(self, operations: Sequence[Operation]) -> None:
+        """Refuse constants that were too large to fold and are too large for an engine to compute."""
+        # Dequantising or widening a stored weight makes it at most eight times larger.
+        limit, total = limits.COMPUTED_CONSTANT_BYTES + 8 * self.model.weight_bytes, 0
+        for operation in operations:
+            if not self.from_file.issuperset(operation.reads):
                 continue
-            # Dequantising or widening a stored weight makes it at most eight times larger.
-            if size > 8 * self.model.weight_bytes:
+            results = [self.types[name] for name in operation.writes]
+            given = sum(self.types[name].nbytes for name in operation.reads)
+            total += max(sum(type.nbytes for type in results) - given, 0)
+            if total > limit:
                 raise ModelError(
-                    f"node {operation.name!r} ({operation.op_type}) asks for the constant "
-                    f"{self.types[name]} of {size / limits.GIB:,.1f} GiB, over the limit of "
-                    f"{limits.COMPUTED_CONSTANT_BYTES // limits.GIB} GiB. If that is meant, make it an input."
+                    f"node {operation.name!r} ({operation.op_type}) asks for the constant {results[0]}, "
+                    f"which takes computed constants over the limit of {limit / limits.GIB:.1f} GiB. "
+                    "If that is meant, make it an input."
                 )
+
+
+def _without_unused_outputs(operation: Operation, needed: Container[str]) -> Operation:
+    """Drop by-products, such as a mask or indices, that would keep an operation off some devices."""
+    if len(operation.outputs) == 1 or operation.domain or operation.op_type not in _WITH_BY_PRODUCTS:
+        return operation
+    if any(name in needed for name in operation.writes[1:]):
+        return operation
+    return replace(operation, outputs=operation.outputs[:1])
 
 
 def _input_type(model: Model, name: str) -> ValueType:

@@ -49,6 +49,19 @@ _SHAPED_BY_SHAPES = frozenset(
     {"Add", "Div", "Equal", "Mul", "Pow", "Sub", "Where", "Cast", "Identity"}
     | {"Concat", "Conv", "Gather", "Gemm", "MatMul", "Shape", "Transpose"}
 )
+# Operators on which engines fail whenever inference does, unless a tensor is empty. On others they may take
+# more than ONNX allows, and published models rely on it: a signal with no channel axis in STFT, for one.
+_STRICT = _SHAPED_BY_SHAPES | {
+    "And",
+    "Expand",
+    "Flatten",
+    "Greater",
+    "Less",
+    "Or",
+    "Reshape",
+    "Split",
+    "Squeeze",
+}
 _DISPUTED = frozenset({"AveragePool", "LpPool", "MaxPool", "Resize", "Slice", "Upsample"})
 _REMEMBERED_BYTES = 1 * limits.KIB
 _DTYPES_BY_NAME = {
@@ -105,9 +118,15 @@ def infer_outputs(
             data = tuple(map(_data, arrays))
         is_small = sum(map(len, attributes)) <= _REMEMBERED_BYTES
         infer = _infer_standard if is_small else _infer_standard.__wrapped__
-        results = infer(
-            op_type, domain, version, attributes, inputs, data, tuple(map(bool, operation.outputs))
-        )
+        used = tuple(map(bool, operation.outputs))
+        try:
+            results = infer(op_type, domain, version, attributes, inputs, data, used)
+        except onnx.shape_inference.InferenceError as error:
+            if op_type in _STRICT and not any(type and 0 in (type.shape or ()) for type in inputs):
+                raise
+            logger.debug("the shapes of %s are left for the engines to judge: %s", operation.name, error)
+            inputs = tuple(type and shapeless(type) for type in inputs)
+            return infer(op_type, domain, version, attributes, inputs, (), used)
         if not schema.has_type_and_shape_inference_function:
             return list(map(merge, results, contrib.infer_outputs(operation, inputs)))
         if op_type in _DISPUTED and not domain:

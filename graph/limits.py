@@ -11,7 +11,7 @@ RANK = 64
 INLINED_BYTES = 1 * GIB
 """What inlining functions may add to a model."""
 COMPUTED_CONSTANT_BYTES = 2 * GIB
-"""A constant that the file describes rather than stores, such as a sparse tensor or a `ConstantOfShape`."""
+"""Constants that the file describes rather than stores, such as sparse tensors or `ConstantOfShape`s."""
 FOLDED_GROWTH_BYTES = 4 * MIB
 """How much larger than its operands a folded result may be. A larger one is left to the engines."""
 FOLDED_TOTAL_BYTES = 256 * MIB

@@ -175,6 +175,12 @@ def test_a_tiny_file_cannot_ask_for_a_huge_constant(nodes):
         fold(load(parse(text)))
 
 
+def test_many_large_constants_add_up():
+    nodes = " ".join(f"{name} = ConstantOfShape(s)" for name in "abc")
+    with pytest.raises(ModelError, match="over the limit"):
+        fold(load(parse(f"g () => (y) <int64[1] s = {{250000000}}> {{ {nodes}  y = Sum(a, b, c) }}")))
+
+
 def test_a_huge_constant_that_only_lends_its_shape_is_fine():
     text = "g () => (y) <int64[2] s = {9000000, 9000000}> { big = ConstantOfShape(s)  y = Shape(big) }"
     assert op_types(fold(load(parse(text)))) == []

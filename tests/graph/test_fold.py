@@ -103,6 +103,11 @@ def test_dead_code_goes_and_unused_inputs_stay():
     assert (op_types(model), model.inputs, set(model.types)) == (["Neg"], ("x", "u"), {"x", "u", "y"})
 
 
+def test_unused_by_products_go():
+    text = "g (float[1, 1, 4] x) => (y, i) { a, mask = Dropout(x)  y, i = MaxPool <kernel_shape = [2]> (a) }"
+    assert [each.outputs for each in fold(load(parse(text, 9))).operations] == [("a",), ("y", "i")]
+
+
 def test_an_if_on_a_known_condition_is_inlined():
     proto = parse("""g (float[n] x) => (y, z) <int64 three = {3}> {
         size = Size(x)  c = Equal(size, three)

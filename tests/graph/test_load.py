@@ -117,6 +117,11 @@ def test_stale_shapes_do_not_poison_inference():
     assert fold(model, {"x": (5, 3)}).types["y"].shape == (5, 3)
 
 
+def test_a_shape_that_onnx_rejects_and_engines_take_is_left_to_them():
+    text = "g (float[1, 64] x) => (y) <int64 step = {4}, int64 size = {16}> { y = STFT(x, step, , size) }"
+    assert str(fold(load(parse(text))).types["y"]) == "float32[...]"
+
+
 def test_metadata_is_kept():
     proto = parse("net (float x) => (float y) { y = Relu(x) }")
     proto.producer_name, proto.model_version, proto.doc_string = "maker", 3, "about"
