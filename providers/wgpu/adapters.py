@@ -119,7 +119,7 @@ def _describe(adapter: Any, limited: Any, id: str, space: str) -> Device:
         integrated=info["adapter_type"] == "IntegratedGPU",
         engine_version=version("wgpu"),
         driver=f"{info['backend_type']} {info['description']}".strip(),
-        capabilities=Capabilities.measure(limited.limits, limited.features, software).describe(),
+        capabilities=Capabilities.measure(info, limited.limits, limited.features).describe(),
     )
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, fields
+from typing import Any
 
 from trivium.providers.interface import Device
 
@@ -17,6 +19,8 @@ class Capabilities:
 
     software: bool = False
     """Whether shaders run on the CPU, which changes what makes a kernel fast."""
+    shared_loads: bool = True
+    """Whether lanes that load one address share the work. They do not in lavapipe of Mesa 22, and do in 26."""
     bindings: int = 8
     binding_bytes: int = 128 << 20
     buffer_bytes: int = 256 << 20
@@ -24,11 +28,16 @@ class Capabilities:
     timestamps: bool = False
 
     @classmethod
-    def measure(cls, limits: Mapping[str, int], features: Collection[str], software: bool) -> Capabilities:
+    def measure(
+        cls, info: Mapping[str, Any], limits: Mapping[str, int], features: Collection[str]
+    ) -> Capabilities:
+        software = info["adapter_type"] == "CPU"
+        mesa = re.match(r"Mesa (\d+)", info["description"])
         # Shaders address elements with 31 bits.
         largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 2**31 - 4)
         return cls(
             software=software,
+            shared_loads=not (software and mesa and int(mesa[1]) < 25),
             bindings=min(limits["max-storage-buffers-per-shader-stage"], 16),
             binding_bytes=largest,
             buffer_bytes=limits["max-buffer-size"],

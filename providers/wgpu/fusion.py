@@ -27,6 +27,7 @@ from trivium.providers.wgpu.ir.node import (
     walk,
 )
 from trivium.providers.wgpu.ir.tensor import Assembled, Computed, Indices, Procedure, Produced, Tensor
+from trivium.providers.wgpu.shader import Shader
 
 _MOST_NODES = 240
 """In one kernel's expression. It bounds recursion and the driver's compile time."""
@@ -58,6 +59,11 @@ class Stage:
         """Inner ones first."""
         return [node for node in walk(self.value) if node.operator == "reduce"]
 
+    def store(self, shader: Shader, replacements: Mapping[Any, Any]) -> None:
+        """Write the element that the replacements, of the axes and of finished reductions, pick."""
+        indices = [substitute(each, replacements) for each in self.indices]
+        shader.store(self.target, indices, substitute(self.value, replacements))
+
     def replace(self, replacements: Mapping[Any, Any]) -> None:
         self.value = substitute(self.value, replacements)
         self.indices = tuple(substitute(each, replacements) for each in self.indices)
@@ -83,9 +89,7 @@ def is_attention(node: Value) -> bool:
     return node.operator == "reduce" and node.detail[0] in ("attend", "attend_or_zero")
 
 
-def fuse(
-    outputs: Collection[Tensor], bindings: int, *, enabled: bool = True, attention: bool = True
-) -> list[Stage | Procedure]:
+def fuse(outputs: Collection[Tensor], bindings: int, *, enabled: bool = True) -> list[Stage | Procedure]:
     """The kernels that fill the outputs, in order, each binding at most `bindings` buffers if it can."""
     steps: list[tuple[int, Stage | Procedure]] = []
     readers: dict[Tensor, dict[Stage | Procedure, None]] = {}
@@ -114,7 +118,7 @@ def fuse(
             if free and (
                 all(_inline(tensor, user, bindings) for user in users)
                 if _is_trivial(tensor)
-                else len(users) == 1 and _absorb(tensor, users[0], bindings, attention)
+                else len(users) == 1 and _absorb(tensor, users[0], bindings)
             ):
                 for user in users:
                     note((each.detail for each in user.reads()), user)
@@ -150,7 +154,7 @@ def _inline(tensor: Computed, stage: Stage, bindings: int) -> bool:
     return True
 
 
-def _absorb(tensor: Computed, stage: Stage, bindings: int, attention: bool) -> bool:
+def _absorb(tensor: Computed, stage: Stage, bindings: int) -> bool:
     """Inline a tensor into its only reader, if that pays."""
     sites = [each for each in stage.reads() if each.detail is tensor]
     if not sites:
@@ -162,7 +166,7 @@ def _absorb(tensor: Computed, stage: Stage, bindings: int, attention: bool) -> b
         return again and _inline(tensor, stage, bindings)
     if reductions and is_attention(reductions[-1]):
         return _absorb_into_attention(tensor, stage, site, bindings)
-    if attention and len(reductions) == 1 and _start_attention(tensor, stage, site, reductions[0]):
+    if len(reductions) == 1 and _start_attention(tensor, stage, site, reductions[0]):
         return True
     if is_contraction(tensor.value):
         return not reductions and _take_as_epilogue(tensor, stage, site, bindings)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -11,12 +10,11 @@ from trivium.graph.model import Model, Operation, ValueType
 from trivium.providers.wgpu import custom, operators, storage
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import fuse
-from trivium.providers.wgpu.ir.node import Refusal, ravel
+from trivium.providers.wgpu.generation import Generator
+from trivium.providers.wgpu.ir.node import Refusal, building, ravel
 from trivium.providers.wgpu.ir.tensor import Computed, Constant, Source, Tensor, compute
-from trivium.providers.wgpu.kernels import check_kernel, plain_kernels
-
-building = threading.RLock()
-"""Held while nodes are built: two threads interning the same node at once would make two."""
+from trivium.providers.wgpu.kernels import attention
+from trivium.providers.wgpu.kernels.elements import Elements
 
 _LARGEST_KEYED_CONSTANT = 1024
 
@@ -69,9 +67,12 @@ def _refusal(operation: Operation, model: Model, capabilities: Capabilities) -> 
     try:
         _lower_operation(operation, model, tensors, capabilities)
         outputs = _distinct([tensors[name] for name in operation.writes if name in tensors])
-        for step in fuse(outputs, capabilities.bindings):
-            for kernel in plain_kernels(step):
-                check_kernel(kernel, capabilities)
+        generator = Generator(fuse(outputs, capabilities.bindings), capabilities)
+        for pattern in generator.patterns:
+            # If the general kernel fits the limits then some variant does, and it is the quickest to write.
+            if attention.find(pattern.stage) is None:
+                pattern.variants = [Elements()]
+        generator.kernels()
     except (Refusal, UnsupportedError) as refusal:
         return str(refusal)
     return None

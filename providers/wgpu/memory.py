@@ -126,7 +126,7 @@ class WgpuMemory(Memory):
         return result
 
     def synchronize(self) -> None:
-        # A map completes after all earlier work, and reports a lost device, which waiting on the queue does not.
+        # Unlike waiting on the queue, a map reports a lost device.
         self._read(None, 0, np.empty(4, np.uint8))
 
     def _read(self, buffer: WgpuBuffer | None, start: int, into: np.ndarray) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from trivium.providers.wgpu import scalars, storage
 from trivium.providers.wgpu.ir.node import (
+    FLOAT32,
     Index,
     IndexLike,
     Node,
@@ -20,6 +21,7 @@ from trivium.providers.wgpu.ir.node import (
     apply,
     assign,
     index,
+    loads,
     named,
     ravel,
     substitute,
@@ -63,11 +65,12 @@ class Shader:
         self._known: ChainMap[Any, str] = ChainMap()
         self._names = itertools.count()
         self._bindings: dict[Tensor, str] = {}
+        self._vectorized: set[Tensor] = set()
         self._size, self._grid = 1, (1, 1, 1)
         self._repeats, self._iterations = 1, 0
 
     def workgroups(self, shape: Sequence[int], size: int) -> tuple[tuple[Index, ...], Index]:
-        """Launch a workgroup of `size` invocations for each element; gives its indices and the invocation's."""
+        """Launch a workgroup of `size` lanes for each element of a shape; give its indices and the lane."""
         count = math.prod(shape)
         rows = max(-(-count // MOST_WORKGROUPS), 1)
         columns = -(-count // rows)
@@ -122,14 +125,15 @@ class Shader:
                 yield
 
     @contextmanager
-    def loop(self, extent: int) -> Generator[Index]:
+    def loop(self, extent: int, *, rolled: bool = False) -> Generator[Index]:
+        """With `rolled` the bound has `group.z`, always 0, added, so that drivers cannot unroll the loop."""
         if extent == 1:
             yield index(0)
             return
         name, repeats = self._fresh("k"), self._repeats
         self._iterations += repeats * (extent + 1)
         self._repeats *= extent
-        with self.block(f"for (var {name} = 0u; {name} < {extent}u; {name}++)"):
+        with self.block(f"for (var {name} = 0u; {name} < {extent}u{' + group.z' * rolled}; {name}++)"):
             yield self.declare_index(name, extent)
         self._repeats = repeats
 
@@ -152,9 +156,9 @@ class Shader:
         self.line(f"let {name} = {text};")
         return named(name, dtype)
 
-    def workgroup_array(self, element: str, length: int) -> str:
+    def workgroup_array(self, dtype: Any, length: int) -> str:
         name = self._fresh("tile")
-        self._declarations.append(f"var<workgroup> {name}: array<{element}, {length}>;")
+        self._declarations.append(f"var<workgroup> {name}: array<{storage.register(dtype)}, {length}>;")
         return name
 
     def read(self, tensor: Tensor, indices: Sequence[IndexLike]) -> Value:
@@ -170,6 +174,21 @@ class Shader:
     def buffer(self, tensor: Tensor) -> str:
         """The name of a stored tensor's array."""
         return self._bindings.setdefault(tensor, f"buffer{len(self._bindings)}")
+
+    def vectorize(self, *values: Value) -> None:
+        """Bind as `vec4` each float32 tensor that these values, not yet written, read in whole fours."""
+        positions: dict[Tensor, set[Index]] = {}
+        for each in loads(*values):
+            positions.setdefault(each.detail, set()).add(ravel(each.arguments, each.detail.shape))
+        for tensor, used in positions.items():
+            if (
+                tensor.dtype == FLOAT32
+                and tensor.size % 4 == 0
+                and tensor not in self._bindings
+                and not any((position % 4).variables for position in used)
+                and len({position // 4 for position in used}) * 4 == len(used)
+            ):
+                self._vectorized.add(tensor)
 
     def hoist(self, *nodes: Node) -> None:
         """Compute now, before a loop, whatever parts of these nodes have all their variables known."""
@@ -218,6 +237,8 @@ class Shader:
                 return node.detail
             case "reduce":
                 return self.text(self._reduce(node))
+            case "load" if node.detail in self._vectorized:
+                return self._component(node.detail, ravel(node.arguments, node.detail.shape))
             case "load":
                 return self.read(node.detail, node.arguments).detail
         arguments = [self.text(argument) for argument in node.arguments]
@@ -234,6 +255,16 @@ class Shader:
             case _:
                 text = scalars.apply(node.operator, [each.dtype for each in node.arguments], arguments)
         return self.let(text, node.dtype).detail
+
+    def _component(self, tensor: Tensor, position: Index) -> str:
+        key, part = (tensor, position // 4), position % 4
+        if key not in self._known:
+            self._known[key] = self.let(f"{self.buffer(tensor)}[{self.text(key[1])}]", FLOAT32).detail
+        return self._known[key] + (f"[{self.text(part)}]" if part.variables else f".{'xyzw'[part.low]}")
+
+    def _array_type(self, tensor: Tensor) -> str:
+        vectors = tensor in self._vectorized
+        return "array<vec4<f32>>" if vectors else storage.array_type(tensor.dtype, is_writable(tensor))
 
     def _reduce(self, node: Value) -> Value:
         """A sequential reduction, whose last axes are unrolled as far as they are short."""
@@ -262,7 +293,7 @@ class Shader:
             raise Refusal(f"it needs {self._iterations} steps in sequence, and some drivers stop at 65535")
         head = [
             f"@group(0) @binding({slot}) var<storage, {'read_write' if is_writable(tensor) else 'read'}> "
-            f"{name}: {storage.array_type(tensor.dtype, is_writable(tensor))};"
+            f"{name}: {self._array_type(tensor)};"
             for slot, (tensor, name) in enumerate(self._bindings.items())
         ]
         body = "\n".join(self._lines)
@@ -270,9 +301,7 @@ class Shader:
             f"@compute @workgroup_size({self._size})\n"
             "fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) lane: u32) {"
         )
-        text = "\n".join(
-            [f"// {self.name}", *head, *self._declarations, scalars.prelude(body), entry, body, "}\n"]
-        )
+        text = "\n".join([*head, *self._declarations, scalars.prelude(body), entry, body, "}\n"])
         return Kernel(self.name, text, tuple(self._bindings), self._grid)
 
 
@@ -289,3 +318,10 @@ class Variable:
 
     def set(self, value: Value) -> None:
         self.shader.line(f"{self.name} = {self.shader.text(value)};")
+
+    def add_products(self, pairs: Iterable[tuple[Value, Value]], start: Value | None = None) -> None:
+        """Add products to this float32, or to `start` instead, with fused multiply-adds."""
+        text = self.name if start is None else self.shader.text(start)
+        for left, right in pairs:
+            text = f"fma({self.shader.text(left)}, {self.shader.text(right)}, {text})"
+        self.shader.line(f"{self.name} = {text};")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -15,6 +16,9 @@ from typing import Any, Self
 import numpy as np
 
 BOOL, INT32, UINT32, FLOAT32 = (np.dtype(name) for name in ("bool", "int32", "uint32", "float32"))
+
+building = threading.RLock()
+"""Held while nodes are built: two threads interning the same node at once would make two."""
 
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
 _serials = itertools.count()
@@ -257,8 +261,8 @@ def unravel(position: IndexLike, shape: Sequence[int]) -> tuple[Index, ...]:
 class Value(Node):
     """A scalar of a numpy dtype.
 
-    The structural operators are `constant`, `load`, `position`, `within`, `reduce` and `named`. `scalars.apply`
-    gives the meaning of every other. A Python number beside a value takes that value's dtype.
+    The structural operators are `constant`, `load`, `position`, `within`, `reduce` and `named`. The others
+    are the functions of `scalars`. A Python number beside a value takes that value's dtype.
     """
 
     __slots__ = ("dtype",)

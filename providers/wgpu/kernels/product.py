@@ -1,0 +1,75 @@
+"""Sees a matmul, a convolution or an einsum as one thing: a batch of matrix products over groups of axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trivium.providers.wgpu.fusion import Stage, count, is_contraction
+from trivium.providers.wgpu.ir.node import (
+    Index,
+    IndexLike,
+    Value,
+    assign,
+    loads,
+    ravel,
+    unravel,
+)
+from trivium.providers.wgpu.ir.tensor import Indices
+
+
+def extents(axes: Sequence[Index]) -> list[int]:
+    return [axis.extent for axis in axes]
+
+
+def locate(axes: Sequence[Index], position: IndexLike) -> dict[Index, Index]:
+    """Replacements that put a group of axes at a position in their C order."""
+    return assign(axes, unravel(position, extents(axes)))
+
+
+def stride(value: Value, axis: Index | None) -> float:
+    """How far apart in memory the loads of neighbours along an axis are, or infinity if that is unknown."""
+    steps = (ravel(each.arguments, each.detail.shape).terms.get(axis) for each in loads(value))  # pyright: ignore
+    return min((abs(step) for step in steps if step), default=float("inf"))
+
+
+@dataclass(frozen=True)
+class Side:
+    """A factor, and the axes of the result that only it depends on."""
+
+    factor: Value
+    axes: Indices
+
+    @property
+    def size(self) -> int:
+        return count(self.axes)
+
+
+@dataclass(frozen=True)
+class Product:
+    node: Value
+    """The reduction within the stage's value. What surrounds it is the epilogue."""
+    batch: Indices
+    depth: Indices
+    sides: tuple[Side, Side]
+
+    @classmethod
+    def find(cls, stage: Stage) -> Product | None:
+        reductions = stage.reductions()
+        if stage.rows is not None or len(reductions) != 1 or not is_contraction(reductions[0]):
+            return None
+        return cls.of(stage, reductions[0])
+
+    @classmethod
+    def of(cls, stage: Stage, node: Value) -> Product:
+        axes = [axis for axis in stage.axes if axis.high]
+        left, right = node.arguments[0].arguments
+        first, second = (
+            Side(one, tuple(axis for axis in axes if axis in one.variables - other.variables))
+            for one, other in ((left, right), (right, left))
+        )
+        batch = tuple(axis for axis in axes if axis not in first.axes + second.axes)
+        return cls(node, batch, node.detail[1], (first, second))
+
+    def batch_of(self, side: Side) -> Indices:
+        return tuple(axis for axis in self.batch if axis in side.factor.variables)

@@ -1,0 +1,184 @@
+"""Products as register tiles, with no workgroup memory and no barriers: the fast form on software adapters.
+
+There a workgroup is one SIMD vector. A load whose address differs between lanes is a slow gather, and one
+whose address they share is cheap. So lanes run along the rows of one side and share a wide tile of columns.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from trivium.providers.wgpu.capabilities import Capabilities
+from trivium.providers.wgpu.fusion import Stage, count
+from trivium.providers.wgpu.ir.node import (
+    FLOAT32,
+    Index,
+    Value,
+    assign,
+    constant,
+    index,
+    loads,
+    substitute,
+    where,
+)
+from trivium.providers.wgpu.ir.tensor import Indices
+from trivium.providers.wgpu.kernels.packing import pack, weight_load
+from trivium.providers.wgpu.kernels.product import Product, Side, extents, locate
+from trivium.providers.wgpu.shader import Kernel, Shader
+
+SIMD_LANES = 8
+
+
+@dataclass(frozen=True)
+class RegisterTiles:
+    side: int
+    """The side whose rows the lanes run along."""
+    rows: int
+    columns: int
+    lanes: int = SIMD_LANES
+
+    def build(self, stage: Stage, capabilities: Capabilities) -> list[Kernel]:
+        product = Product.find(stage)
+        assert product is not None
+        own, shared = product.sides[self.side], product.sides[1 - self.side]
+        depth, step = _depth_order(product, own)
+        tiles = (-(-shared.size // self.columns), -(-own.size // (self.rows * self.lanes)))
+        shader = Shader(f"product {_sizes(product)} in registers {self.rows}x{self.columns}")
+        (*batch, column_tile, row_tile), lane = shader.workgroups(
+            [*extents(product.batch), *tiles], self.lanes
+        )
+        at = assign(product.batch, batch)
+        rows = [(row_tile * self.lanes + lane) * self.rows + row for row in range(self.rows)]
+        places = [at | locate(own.axes, row) for row in rows]
+        lefts = [substitute(own.factor, place) for place in places]
+        rights = self._columns(product, shared, depth, at, column_tile, capabilities)
+        zero = constant(0, FLOAT32)
+        totals = [[shader.variable(zero) for _ in rights] for _ in rows]
+
+        def accumulate(outer: Sequence[Index], inner: Sequence[Index]) -> None:
+            steps = [assign(depth, (*outer, each)) for each in inner]
+            a = [[substitute(left, each) for each in steps] for left in lefts]
+            b = [[substitute(right, each) for each in steps] for right in rights]
+            shader.vectorize(*itertools.chain(*b))
+            for column, row in itertools.product(range(self.columns), range(self.rows)):
+                totals[row][column].add_products(zip(a[row], b[column], strict=True))
+
+        # Each pass of a loop costs a masked store of every accumulator, so a pass takes several steps.
+        passes, rest = divmod(depth[-1].extent, step)
+        shader.hoist(*lefts)
+        with shader.loops(extents(depth[:-1])) as outer:
+            with shader.loop(passes, rolled=True) as number:
+                accumulate(outer, [number * step + each for each in range(step)])
+            if rest:
+                accumulate(outer, [index(passes * step + each) for each in range(rest)])
+
+        with each_column(shader, [[total.get() for total in row] for row in totals]) as (offset, results):
+            column = column_tile * self.columns + offset
+            for row, place, result in zip(rows, places, results, strict=True):
+                with shader.when((row < own.size) & (column < shared.size)):
+                    stage.store(shader, {product.node: result, **place, **locate(shared.axes, column)})
+        return [shader.finish()]
+
+    def _columns(
+        self,
+        product: Product,
+        side: Side,
+        depth: Indices,
+        at: dict[Index, Index],
+        tile: Index,
+        capabilities: Capabilities,
+    ) -> list[Value]:
+        """The shared factor in each column of the tile, as a function of the depth axes."""
+        batch = product.batch_of(side)
+        shape = (-(-side.size // self.columns), *extents(batch + depth), self.columns)
+
+        def place(i: Indices) -> dict[Index, Index]:
+            return assign(batch + depth, i[1:-1]) | locate(side.axes, i[0] * self.columns + i[-1])
+
+        packed = pack(side.factor, shape, place, capabilities) if self.columns > 1 else None
+        if packed is None:
+            positions = (tile * self.columns + column for column in range(self.columns))
+            return [substitute(side.factor, at | locate(side.axes, position)) for position in positions]
+        start = (tile, *(at[axis] for axis in batch), *depth)
+        return [packed[(*start, column)].cast(FLOAT32) for column in range(self.columns)]
+
+
+@contextmanager
+def each_column(shader: Shader, tile: Sequence[Sequence[Value]]) -> Generator[tuple[Index, list[Value]]]:
+    """Loop over a tile's columns, giving the column and each row's value in it.
+
+    lavapipe takes milliseconds to compile each store, so an unrolled epilogue would take seconds. Registers
+    cannot be indexed; they are picked by selects, in two rounds since one would cost as much as the product.
+    """
+    width = len(tile[0])
+    inner = 4 if width % 4 == 0 else 1
+
+    def pick(values: Sequence[Value], number: Index) -> Value:
+        chosen = values[0]
+        for position, value in enumerate(values[1:], 1):
+            chosen = where(number.equals(position), value, chosen)
+            shader.text(chosen)
+        return chosen
+
+    with shader.loop(width // inner, rolled=True) as high:
+        groups = [[pick(row[low::inner], high) for low in range(inner)] for row in tile]
+        with shader.loop(inner, rolled=True) as low:
+            yield high * inner + low, [pick(group, low) for group in groups]
+
+
+def _sizes(product: Product) -> str:
+    sizes = (count(product.batch), *(side.size for side in product.sides), count(product.depth))
+    return "x".join(map(str, sizes))
+
+
+def _sliding_axis(product: Product, side: Side) -> Index | None:
+    """A short depth axis that slides along the side's last axis, so that neighbouring rows share loads."""
+    for each in loads(side.factor) if side.axes else ():
+        for position in each.arguments:
+            for axis in product.depth:
+                if axis.extent <= 7 and {axis, side.axes[-1]} <= position.variables:
+                    return axis
+    return None
+
+
+def _depth_order(product: Product, side: Side) -> tuple[Indices, int]:
+    """The depth axes from the outermost loop inwards, and how many steps of the last a pass takes."""
+    if (sliding := _sliding_axis(product, side)) is not None:
+        return (*(axis for axis in product.depth if axis is not sliding), sliding), sliding.extent
+    length = product.depth[-1].extent
+    return product.depth, next((step for step in (4, 3, 5) if length % step == 0), 2)
+
+
+def candidates(product: Product, capabilities: Capabilities) -> list[RegisterTiles]:
+    """The tiles that an estimate ranks best."""
+    costs: dict[RegisterTiles, float] = {}
+    for side in (0, 1):
+        own, shared = product.sides[side], product.sides[1 - side]
+        widths = {min(width, shared.size) for width in (4, 8, 12, 16, 24, 32, 48, 64)}
+        heights = {min(height, own.size) for height in (1, 2, 3, 4, 5, 6, 7, 8, 14, 16)}
+        for rows, columns in itertools.product(sorted(heights), sorted(widths)):
+            if rows * columns <= 256:
+                variant = RegisterTiles(side, rows, columns)
+                costs[variant] = _estimate(variant, product, capabilities)
+    return sorted(costs, key=costs.__getitem__)
+
+
+def _estimate(variant: RegisterTiles, product: Product, capabilities: Capabilities) -> float:
+    """Nanoseconds for a run, plus a share of the compile time. Fitted to lavapipe on an AMD EPYC."""
+    own, shared = product.sides[variant.side], product.sides[1 - variant.side]
+    rows, columns, step = variant.rows, variant.columns, _depth_order(product, own)[1]
+    gather = 9.0 if capabilities.shared_loads else 60.0
+    packed = weight_load(shared.factor) is not None and columns % 4 == 0
+    broadcast = (0.4 if packed else 1.2) if capabilities.shared_loads else gather
+    gathers = float(rows)
+    if _sliding_axis(product, own) is not None and own.axes[-1].extent % rows == 0:
+        gathers = (rows + step - 1) / step
+    per_step = 1.6 * rows * columns + gather * gathers + broadcast * columns + 12 / step
+    groups = count(product.batch) * math.ceil(shared.size / columns) * math.ceil(own.size / rows / SIMD_LANES)
+    run = groups * (300 + count(product.depth) * per_step + 3 * gather * rows * columns)
+    compiling = 0.5e6 * rows * columns * step + 5e6 * (gathers * step + 2 * rows)
+    return run + compiling / 200

@@ -1,0 +1,69 @@
+"""Lists the variants that can run a stage, the untuned default first."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from trivium.providers.wgpu.capabilities import Capabilities
+from trivium.providers.wgpu.fusion import Stage, count
+from trivium.providers.wgpu.kernels import attention, cooperative, registers, tiles
+from trivium.providers.wgpu.kernels.elements import Elements, split_axes
+from trivium.providers.wgpu.kernels.product import Product
+from trivium.providers.wgpu.kernels.registers import SIMD_LANES, RegisterTiles
+from trivium.providers.wgpu.shader import Kernel
+
+_SMALLEST_TILED = 1 << 14
+"""Multiply-adds. Below this no tile repays the time that it takes to compile."""
+_MANY_THREADS = 1 << 15
+"""So many invocations keep a GPU busy without sharing work."""
+
+
+class Variant(Protocol):
+    """A frozen dataclass, whose `repr` names it in the cache."""
+
+    def build(self, stage: Stage, capabilities: Capabilities) -> list[Kernel]: ...
+
+
+@dataclass(frozen=True)
+class StoredAttention:
+    def build(self, stage: Stage, capabilities: Capabilities) -> list[Kernel]:
+        stages = attention.stored_stages(stage, capabilities)
+        return [k for each in stages for k in candidates(each, capabilities)[0].build(each, capabilities)]
+
+
+def candidates(stage: Stage, capabilities: Capabilities) -> list[Variant]:
+    if (product := attention.find(stage)) is not None:
+        return _attention(product, capabilities)
+    product = Product.find(stage)
+    if capabilities.software:
+        general: list[Variant] = [_sequential(stage)]
+        if product is None:
+            return general
+        tiled = registers.candidates(product, capabilities)[:6]
+        return [*general, *tiled] if stage.size * count(product.depth) < _SMALLEST_TILED else [*tiled]
+    shared = cooperative.candidates(stage)
+    rows = split_axes(stage)[0]
+    busy = count(rows) >= _MANY_THREADS and (stage.rows is None or rows[-1] is stage.axes[-1])
+    general = [Elements(), *shared, Elements(256)] if busy else [*shared, Elements(), Elements(256)]
+    if product is None:
+        return general
+    narrow, wide = sorted((0, 1), key=lambda side: product.sides[side].size)
+    if product.sides[narrow].size <= 4:  # Matrix times vector, or a depthwise convolution.
+        return [*general, RegisterTiles(wide, 4, product.sides[narrow].size, 64)]
+    return [*tiles.candidates(stage, product, capabilities)[:8], RegisterTiles(wide, 4, 8, 64)]
+
+
+def _sequential(stage: Stage) -> Elements:
+    rows, along = split_axes(stage)
+    work = count(along) + sum(count(node.detail[1]) for node in stage.reductions())
+    return Elements(SIMD_LANES, max(min(256 // work, 64, count(rows) // (8 * SIMD_LANES)), 1))
+
+
+def _attention(product: Product, capabilities: Capabilities) -> list[Variant]:
+    streamed = attention.candidates(product, capabilities)
+    queries = product.sides[0].size
+    scores = count(product.batch) * queries * count(product.depth)
+    # A GPU needs many queries to be filled by one invocation each, and tiles hide the scores' traffic well.
+    wins = queries >= SIMD_LANES and scores >= (1 << 12 if capabilities.software else 1 << 24)
+    return [*streamed, StoredAttention()] if wins else [StoredAttention(), *streamed]
