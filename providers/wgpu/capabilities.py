@@ -20,7 +20,7 @@ class Capabilities:
     software: bool = False
     """Whether shaders run on the CPU, which changes what makes a kernel fast."""
     shared_loads: bool = True
-    """Whether lanes that load one address share the work. They do not in lavapipe of Mesa 22, and do in 26."""
+    """Whether lanes that load one address share the work, as on lavapipe 26 but not on lavapipe 22."""
     bindings: int = 8
     binding_bytes: int = 128 << 20
     buffer_bytes: int = 256 << 20

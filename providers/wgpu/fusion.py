@@ -20,6 +20,7 @@ from trivium.providers.wgpu.ir.node import (
     Value,
     apply,
     combine,
+    constant,
     loads,
     ravel,
     reduction,
@@ -247,15 +248,8 @@ def _start_attention(tensor: Computed, stage: Stage, site: Value, product: Value
     """Turn `sum(softmax(scores) * values)` into one reduction."""
     if not is_contraction(product) or site not in product.arguments[0].arguments:
         return False
-    weights, operator = tensor, "attend"
-    value = tensor.value
-    # PyTorch exports a softmax that gives zeros for a row that is wholly masked.
-    if value.operator == "where" and value.arguments[0].operator == "is_nan":
-        test, zero, kept = value.arguments
-        if zero.operator == "constant" and zero.number == 0 and test.arguments == (kept,):
-            if kept.operator != "load" or kept.arguments != tensor.axes:
-                return False
-            weights, operator = kept.detail, "attend_or_zero"
+    weights = _before_nan_to_zero(tensor) or tensor
+    operator = "attend" if weights is tensor else "attend_or_zero"
     if not isinstance(weights, Computed) or weights.softmax_of is None or weights.shape != tensor.shape:
         return False
     scores, axis = weights.softmax_of
@@ -270,6 +264,17 @@ def _start_attention(tensor: Computed, stage: Stage, site: Value, product: Value
     term = apply("weigh", scores[site.arguments], values)
     stage.replace({product: reduction(operator, keys, term, product.arguments[1])})
     return True
+
+
+def _before_nan_to_zero(tensor: Computed) -> Tensor | None:
+    """`x`, if the tensor is `where(is_nan(x), 0, x)`: PyTorch's way to give zeros for a wholly masked row."""
+    if tensor.value.operator != "where":
+        return None
+    test, zero, kept = tensor.value.arguments
+    if test.operator == "load" and isinstance(test.detail, Computed):
+        test = test.detail.at(test.arguments)
+    matches = test.operator == "is_nan" and test.arguments == (kept,) and zero is constant(0, FLOAT32)
+    return kept.detail if matches and kept.operator == "load" and kept.arguments == tensor.axes else None
 
 
 def _absorb_into_attention(tensor: Computed, stage: Stage, site: Value, bindings: int) -> bool:

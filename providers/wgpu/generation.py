@@ -32,7 +32,7 @@ class Pattern:
 
     @cached_property
     def variants(self) -> list[Variant]:
-        return candidates(self.stage, self.capabilities)
+        return candidates(self.stage, self.capabilities, self.uses)
 
     def build(self, choice: int) -> list[Kernel]:
         return _checked(self.variants[choice].build(self.stage, self.capabilities), self.capabilities)

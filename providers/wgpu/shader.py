@@ -225,7 +225,7 @@ class Shader:
                 text = f"{first} % {node.detail}u"
             case _:
                 text = f"u32(clamp(i32({first}), 0i, {node.high}i))"
-        name = self._fresh("i")
+        name = self._fresh("n")
         self.line(f"let {name} = {text};")
         return name
 

@@ -78,7 +78,7 @@ def pack(
     place: Callable[[Indices], Mapping[Index, Index]],
     capabilities: Capabilities,
 ) -> Tensor | None:
-    """The tensor whose element at `i` is the factor with its axes at `place(i)`, if the factor is a weight."""
+    """The tensor that holds at `i` the factor with its axes at `place(i)`, if the factor is a weight."""
     site = weight_load(factor)
     if site is None:
         return None

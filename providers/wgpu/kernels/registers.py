@@ -31,6 +31,8 @@ from trivium.providers.wgpu.kernels.product import Product, Side, extents, locat
 from trivium.providers.wgpu.shader import Kernel, Shader
 
 SIMD_LANES = 8
+_EXPECTED_RUNS = 50
+"""Weighs a large tile's speed against the time that it takes to compile."""
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,7 @@ def _depth_order(product: Product, side: Side) -> tuple[Indices, int]:
     return product.depth, next((step for step in (4, 3, 5) if length % step == 0), 2)
 
 
-def candidates(product: Product, capabilities: Capabilities) -> list[RegisterTiles]:
+def candidates(product: Product, capabilities: Capabilities, uses: int) -> list[RegisterTiles]:
     """The tiles that an estimate ranks best."""
     costs: dict[RegisterTiles, float] = {}
     for side in (0, 1):
@@ -163,12 +165,13 @@ def candidates(product: Product, capabilities: Capabilities) -> list[RegisterTil
         for rows, columns in itertools.product(sorted(heights), sorted(widths)):
             if rows * columns <= 256:
                 variant = RegisterTiles(side, rows, columns)
-                costs[variant] = _estimate(variant, product, capabilities)
+                running, compiling = _estimate(variant, product, capabilities)
+                costs[variant] = running * uses * _EXPECTED_RUNS + compiling
     return sorted(costs, key=costs.__getitem__)
 
 
-def _estimate(variant: RegisterTiles, product: Product, capabilities: Capabilities) -> float:
-    """Nanoseconds for a run, plus a share of the compile time. Fitted to lavapipe on an AMD EPYC."""
+def _estimate(variant: RegisterTiles, product: Product, capabilities: Capabilities) -> tuple[float, float]:
+    """Nanoseconds to run and to compile. Fitted to lavapipe on an AMD EPYC."""
     own, shared = product.sides[variant.side], product.sides[1 - variant.side]
     rows, columns, step = variant.rows, variant.columns, _depth_order(product, own)[1]
     gather = 9.0 if capabilities.shared_loads else 60.0
@@ -181,4 +184,4 @@ def _estimate(variant: RegisterTiles, product: Product, capabilities: Capabiliti
     groups = count(product.batch) * math.ceil(shared.size / columns) * math.ceil(own.size / rows / SIMD_LANES)
     run = groups * (300 + count(product.depth) * per_step + 3 * gather * rows * columns)
     compiling = 0.5e6 * rows * columns * step + 5e6 * (gathers * step + 2 * rows)
-    return run + compiling / 200
+    return run, compiling

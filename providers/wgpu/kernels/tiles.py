@@ -84,7 +84,7 @@ class WorkgroupTiles:
 
 @dataclass(frozen=True)
 class _Stager:
-    """Copies one block of a factor into workgroup memory, with neighbouring lanes on neighbouring addresses."""
+    """Copies a block of a factor into workgroup memory, with neighbouring lanes at neighbouring addresses."""
 
     shader: Shader
     product: Product

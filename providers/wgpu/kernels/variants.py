@@ -32,7 +32,8 @@ class StoredAttention:
         return [k for each in stages for k in candidates(each, capabilities)[0].build(each, capabilities)]
 
 
-def candidates(stage: Stage, capabilities: Capabilities) -> list[Variant]:
+def candidates(stage: Stage, capabilities: Capabilities, uses: int = 1) -> list[Variant]:
+    """`uses` is how many stages will share the kernel, and so its compile time."""
     if (product := attention.find(stage)) is not None:
         return _attention(product, capabilities)
     product = Product.find(stage)
@@ -40,7 +41,7 @@ def candidates(stage: Stage, capabilities: Capabilities) -> list[Variant]:
         general: list[Variant] = [_sequential(stage)]
         if product is None:
             return general
-        tiled = registers.candidates(product, capabilities)[:6]
+        tiled = registers.candidates(product, capabilities, uses)[:6]
         return [*general, *tiled] if stage.size * count(product.depth) < _SMALLEST_TILED else [*tiled]
     shared = cooperative.candidates(stage)
     rows = split_axes(stage)[0]
