@@ -131,4 +131,5 @@ def _difference(actual, expected, rtol, atol):
     if not wrong.size:
         return None
     first = wrong[0]
-    return f"{wrong.size} of {expected.size} differ; [{first}] is {actual.flat[first]}, expected {expected.flat[first]}"
+    example = f"[{first}] is {actual.flat[first]}, expected {expected.flat[first]}"
+    return f"{wrong.size} of {expected.size} differ; {example}"

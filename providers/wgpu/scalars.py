@@ -17,7 +17,7 @@ from trivium.graph.errors import UnsupportedError
 from trivium.providers.wgpu import storage
 from trivium.providers.wgpu.routines import LANES, prelude
 
-__all__ = ["FUNCTIONS", "apply", "cast", "prelude", "result_type"]
+__all__ = ["FUNCTIONS", "apply", "cast", "loops", "prelude", "result_type"]
 
 _WORDS = "int uint"
 _LONGS = "long ulong"
@@ -139,6 +139,11 @@ def apply(function: str, dtypes: Sequence[DTypeLike], arguments: Sequence[str], 
         return (storage.encode if function == "encode" else storage.decode)(dtypes[-1], arguments[0])
     text = _widen(_template(function, dtypes[-1]), width).format(*arguments)
     return storage.wrap(dtypes[0], text) if function in _OVERFLOWING else text
+
+
+def loops(function: str, dtype: DTypeLike) -> bool:
+    """Whether the function's WGSL has a loop."""
+    return "for (" in prelude(_template(function, dtype))
 
 
 def cast(value: str, source: DTypeLike, target: DTypeLike, width: int = 1) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 
 from trivium.graph.errors import UnsupportedError
@@ -12,6 +13,8 @@ from trivium.providers.wgpu.ir.node import Refusal
 from trivium.providers.wgpu.ir.tensor import Constant, Tensor
 from trivium.providers.wgpu.operators.call import Call
 from trivium.providers.wgpu.operators.table import MOVING, NEWEST_OPSET, OPERATORS
+
+logger = logging.getLogger(__name__)
 
 
 def lower(
@@ -38,6 +41,10 @@ def lower(
         result = call.invoke(OPERATORS[key], inputs, operation.attributes)
     except UnsupportedError as error:
         raise Refusal(str(error)) from error
+    except (IndexError, ValueError, ZeroDivisionError) as error:
+        # Type inference lets some invalid operations through. The reference engine then says what is wrong.
+        logger.debug("lowering %s failed", operation.name, exc_info=True)
+        raise Refusal(f"its shapes and attributes do not fit together ({error})") from error
     made = iter([result] if isinstance(result, Tensor) else result)
     return [_checked(name, next(made, None), model) for name in operation.outputs]
 

@@ -23,6 +23,7 @@ from trivium.providers.wgpu.operators.call import (
     known,
     pointwise,
     real,
+    stored,
     widen,
 )
 
@@ -68,14 +69,20 @@ def mean(call: Call, *tensors: Tensor) -> Tensor:
     return cast(elementwise(lambda total: total / len(tensors), _join("add", tensors)), tensors[0].dtype)
 
 
+def binary(function: str, a: Tensor, b: Tensor) -> Tensor:
+    """A function that loops is kept out of other kernels' loops, whose steps some drivers count."""
+    result = pointwise(functools.partial(apply, function), a, b)
+    return stored(result) if scalars.loops(function, a.dtype) else result
+
+
 def divide(call: Call, a: Tensor, b: Tensor) -> Tensor:
     readers = call.model.readers.get(call.operation.outputs[0], ())
     exact = is_float(a) and any(reader.op_type in _DECIDING for reader in readers)
-    return pointwise(functools.partial(apply, "div_exact" if exact else "div"), a, b)
+    return binary("div_exact" if exact else "div", a, b)
 
 
 def modulo(call: Call, a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
-    return pointwise(functools.partial(apply, "fmod" if fmod else "mod"), a, b)
+    return binary("fmod" if fmod else "mod", a, b)
 
 
 def shift(call: Call, a: Tensor, b: Tensor, *, direction: str) -> Tensor:
@@ -95,7 +102,7 @@ def power(call: Call, base: Tensor, exponent: Tensor) -> Tensor:
     if is_float(exponent):
         raise Refusal(f"a float power of {base.dtype.name} would have to round through float32")
     wide = base.dtype if base.dtype == exponent.dtype else np.int64
-    return pointwise(lambda x, y: apply("pow", x.cast(wide), y.cast(wide)), base, exponent)
+    return cast(binary("pow", cast(base, wide), cast(exponent, wide)), base.dtype)
 
 
 def clip(
@@ -158,7 +165,7 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, Any]]] = {
     "Affine": (lambda x, alpha, beta: alpha * x + beta, {"alpha": 1.0, "beta": 0.0}),
     "ScaledTanh": (lambda x, alpha, beta: alpha * apply("tanh", beta * x), {"alpha": 1.0, "beta": 1.0}),
 }
-"""Each formula, and its parameters in order with their defaults. Recurrent and fused operators name them too."""
+"""Each formula, and its parameters in order with their defaults."""
 
 
 def activation(call: Call, x: Tensor, **attributes: Any) -> Tensor:

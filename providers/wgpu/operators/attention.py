@@ -138,7 +138,8 @@ def attention(
         # A query that may attend to nothing gives zeros.
         best = reduce_axes(bias, [3], "max", -np.inf)
         weights, output = (
-            elementwise(lambda x, top: where(top.equals(-np.inf), 0, x), each, best) for each in stages[3:]
+            elementwise(lambda x, top: where(apply("is_inf", top, dtype=BOOL) & (top < 0), 0, x), each, best)
+            for each in stages[3:]
         )
         stages = stages._replace(weights=weights, output=output)
     shown = choose(dict(enumerate(stages[:4])), qk_matmul_output_mode, "qk_matmul_output_mode")

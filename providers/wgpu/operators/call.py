@@ -14,7 +14,7 @@ import onnx.helper
 from trivium.graph.model import Model, Operation
 from trivium.providers.wgpu import storage
 from trivium.providers.wgpu.ir.node import FLOAT32, INT32, Index, Refusal, Value, apply, index, where
-from trivium.providers.wgpu.ir.tensor import Constant, Tensor, cast, elementwise, reshape
+from trivium.providers.wgpu.ir.tensor import Constant, Tensor, assemble, cast, elementwise, reshape
 
 Lowering = Callable[..., Tensor | Sequence[Tensor | None]]
 """Takes a `Call`, the inputs by position and the attributes as keywords, and returns the outputs.
@@ -135,6 +135,11 @@ def real(tensor: Tensor) -> Tensor:
 def pointwise(function: Callable[..., Value], *tensors: Tensor) -> Tensor:
     """`function` of the widened elements, in the first tensor's dtype."""
     return cast(elementwise(function, *map(widen, tensors)), tensors[0].dtype)
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """The same values, computed once into a buffer and never inside a reader's kernel."""
+    return assemble(tensor.shape, tensor.dtype, (tensor.shape, lambda i: (i, tensor[i])))
 
 
 def along(tensor: Tensor, axis: int, rank: int) -> Tensor:

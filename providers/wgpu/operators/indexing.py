@@ -15,6 +15,7 @@ from trivium.providers.wgpu.ir.tensor import (
     assemble,
     cast,
     compute,
+    elementwise,
     full,
     procedure,
     reshape,
@@ -26,6 +27,7 @@ from trivium.providers.wgpu.operators.call import (
     choose,
     integers,
     position,
+    real,
     replace,
     widen,
 )
@@ -101,9 +103,19 @@ def _accumulating(function: str, x: Tensor, updates: Tensor) -> tuple[Tensor, Te
     return widen(x), widen(updates)
 
 
+def _mean(add: Callable[[Tensor, Tensor], Tensor], x: Tensor, updates: Tensor) -> Tensor:
+    sums = add(*_accumulating("mean", real(x), updates))
+    counts = add(full(x.shape, 1, sums.dtype), full(updates.shape, 1, sums.dtype))
+    return cast(elementwise(lambda total, count: total / count, sums, counts), x.dtype)
+
+
 def scatter_elements(
     call: Call, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
+    if reduction == "mean":
+        return _mean(
+            lambda a, b: scatter_elements(call, a, indices, b, axis=axis, reduction="add"), x, updates
+        )
     axis, function = axis_of(axis, x.rank), choose(_REDUCTIONS, reduction, "reduction")
     _check_range(indices, x.shape[axis])
 
@@ -131,6 +143,8 @@ def scatter_elements(
 
 
 def scatter_nd(call: Call, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    if reduction == "mean":
+        return _mean(lambda a, b: scatter_nd(call, a, indices, b, reduction="add"), x, updates)
     function = choose(_REDUCTIONS, reduction, "reduction")
     lead, extents, rest = indices.rank - 1, x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
     _check_range(indices, extents)
@@ -168,10 +182,8 @@ def tensor_scatter(
     length = cache.shape[axis]
 
     def element(i: Indices) -> Value:
-        step = i[axis].value(np.int64)
-        if starts is not None:
-            step -= starts[i[0]]
-        step = as_int32(apply("mod", step, length) if circular else step)
+        step = i[axis].value() - as_int32(starts[i[0]]) if starts else i[axis].value()
+        step = apply("mod", step, length) if circular else step
         fresh = update[replace(i, axis, step.as_index(update.shape[axis]))]
         return where((step >= 0) & (step < update.shape[axis]), fresh, cache[i])
 

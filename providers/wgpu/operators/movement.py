@@ -1,4 +1,4 @@
-"""Operators that move elements in a pattern known at compile time. Most become addressing and cost nothing."""
+"""Operators that move elements in a pattern known at compile time. Most become mere addressing."""
 
 from __future__ import annotations
 

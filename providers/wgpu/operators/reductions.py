@@ -12,10 +12,12 @@ from trivium.providers.wgpu.ir.tensor import (
     cast,
     compute,
     elementwise,
+    full,
     procedure,
     reduce_axes,
     reshape,
 )
+from trivium.providers.wgpu.operators.arithmetic import binary
 from trivium.providers.wgpu.operators.call import (
     Call,
     Known,
@@ -24,6 +26,7 @@ from trivium.providers.wgpu.operators.call import (
     axis_of,
     extreme,
     integer,
+    is_float,
     real,
     replace,
     widen,
@@ -71,9 +74,10 @@ def smallest(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def mean(x: Tensor, axes: Sequence[int]) -> Tensor:
     count = max(math.prod(x.shape[axis] for axis in axes), 1)
-    if x.dtype.kind in "iu" and x.dtype.itemsize < 8:
-        x = cast(x, "int64")
-    return elementwise(lambda value: value / count, total(x, axes))
+    if is_float(x):
+        return elementwise(lambda value: value / count, total(x, axes))
+    sums = total(x if x.dtype.itemsize == 8 else cast(x, "int64"), axes)
+    return binary("div", sums, full((), count, sums.dtype))
 
 
 def l1_norm(x: Tensor, axes: Sequence[int]) -> Tensor:

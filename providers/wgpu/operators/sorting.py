@@ -17,7 +17,16 @@ from trivium.providers.wgpu.ir.tensor import (
     reduce_axes,
     reshape,
 )
-from trivium.providers.wgpu.operators.call import Call, Known, axis_of, extreme, integer, replace, widen
+from trivium.providers.wgpu.operators.call import (
+    Call,
+    Known,
+    axis_of,
+    extreme,
+    integer,
+    replace,
+    stored,
+    widen,
+)
 from trivium.providers.wgpu.operators.movement import flatten, narrow
 
 _MOST_ROUNDS = 32
@@ -86,7 +95,7 @@ def top_k(
 
 def _stored_keys(x: Tensor, axis: int, largest: bool) -> Tensor:
     """Written once, so that every reader sees the same bits."""
-    return assemble(x.shape, np.uint64, (x.shape, lambda i: (i, sort_key(x[i], i[axis], largest))))
+    return stored(compute(x.shape, lambda i: sort_key(x[i], i[axis], largest)))
 
 
 def _pick_in_rounds(x: Tensor, axis: int, count: int, largest: bool) -> Tensor:

@@ -211,12 +211,13 @@ fn float_pow(x: f32, y: f32) -> f32 {
   var size = 1.0;
   if float_magnitude(x) == 0u || float_is_inf(x) || float_is_inf(y) {
     size = select(select(0.0, float_inf(), (abs(x) > 1.0) == (y > 0.0)), 1.0, abs(x) == 1.0);
-  } else if whole && abs(y) <= 32.0 {
-    var base = abs(x);
-    for (var n = u32(abs(y)); n != 0u; n >>= 1u) {
-      if (n & 1u) != 0u { size *= base; }
-      base *= base;
-    }
+  } else if whole && abs(y) < 32.0 {
+    let n = u32(abs(y));
+    size = select(1.0, abs(x), (n & 16u) != 0u);
+    size *= size * select(1.0, abs(x), (n & 8u) != 0u);
+    size *= size * select(1.0, abs(x), (n & 4u) != 0u);
+    size *= size * select(1.0, abs(x), (n & 2u) != 0u);
+    size *= size * select(1.0, abs(x), (n & 1u) != 0u);
     if y < 0.0 { size = 1.0 / size; }
   } else {
     let parts = float_log_parts(x);
@@ -231,24 +232,20 @@ fn float_pow(x: f32, y: f32) -> f32 {
   return select(size, float_with_sign(size, x), whole && floor(0.5 * y) != 0.5 * y);
 }
 
-// The correctly rounded quotient, by long division. The operator may be 2.5 ULP out, so 6 / 3 may floor to 1.
+// The correctly rounded quotient. The operator may be 2.5 ULP out, so that 6 / 3 floors to 1; the remainder
+// of the mantissas, which is exact in integers, says by how much.
 fn float_div_exact(a: f32, b: f32) -> f32 {
-  let exponents = vec2(i32(float_magnitude(a) >> 23u), i32(float_magnitude(b) >> 23u));
-  let e = exponents.x - exponents.y + 126;
-  if any(exponents == vec2(0)) || any(exponents == vec2(255)) || e < 1 || e > 252 { return a / b; }
-  let divisor = (float_magnitude(b) & 0x7fffffu) | 0x800000u;
-  var rest = (float_magnitude(a) & 0x7fffffu) | 0x800000u;
-  var quotient = 0u;
-  for (var round_number = 0; round_number < 4; round_number++) {
-    quotient = (quotient << 7u) + (rest << 7u) / divisor;
-    rest = (rest << 7u) % divisor;
-  }
-  let extra = quotient >> 28u;
-  let drop = 4u + extra;
-  let sticky = quotient | u32(rest != 0u);
-  let mantissa = (sticky + (1u << (drop - 1u)) - 1u + ((sticky >> drop) & 1u)) >> drop;
-  let negative = (bitcast<u32>(a) ^ bitcast<u32>(b)) & 0x80000000u;
-  return bitcast<f32>(negative | (((u32(e) + extra - 1u) << 23u) + mantissa));
+  let bits = vec2(bitcast<i32>(a), bitcast<i32>(b));
+  let exponents = (bits >> vec2(23u)) & vec2(0xff);
+  let m = (bits & vec2(0x7fffff)) | vec2(0x800000);
+  let dividend = m.x << u32(m.x < m.y);
+  let guess = i32(f32(dividend) / f32(m.y) * 8388608.0);
+  let nearer = guess + i32(round(f32((dividend << 23u) - guess * m.y) / f32(m.y)));
+  let twice = 2 * ((dividend << 23u) - nearer * m.y);
+  let e = exponents.x - exponents.y + 126 - i32(m.x < m.y);
+  let size = bitcast<f32>((e << 23u) + nearer + i32(twice > m.y) - i32(twice < -m.y));
+  let normal = min(exponents.x, exponents.y) > 0 && max(exponents.x, exponents.y) < 255 && u32(e) < 254u;
+  return select(a / b, select(size, -size, (bits.x ^ bits.y) < 0), normal);
 }
 
 // C's fmod, which is exact. The operator is a - b * trunc(a / b), which is not.

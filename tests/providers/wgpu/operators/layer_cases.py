@@ -99,7 +99,8 @@ def roi_align(draw):
         "output_height": 2,
         "output_width": 3,
         "sampling_ratio": draw.integer(1, 2),
-        "spatial_scale": 0.75, "opset": 16,
+        "spatial_scale": 0.75,
+        "opset": 16,
     }
     attributes["coordinate_transformation_mode"] = draw.pick("half_pixel", "output_half_pixel")
     boxes = np.sort(corners, 1).reshape(3, 4)

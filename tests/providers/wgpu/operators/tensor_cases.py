@@ -129,7 +129,14 @@ def slice_(draw):
     starts, ends = ([draw.pick(draw.integer(-10, 10), -(2**63), 2**40) for _ in axes] for _ in "ab")
     x = draw.array(shape, draw.dtype())
     if draw.integer(0, 3) == 0:
-        return Case("Slice", x, opset=9, starts=[0] * len(axes), ends=draw.integers(0, 9, len(axes)), axes=axes)
+        return Case(
+            "Slice",
+            x,
+            opset=9,
+            starts=[0] * len(axes),
+            ends=draw.integers(0, 9, len(axes)),
+            axes=[axis % x.ndim for axis in axes],
+        )
     steps = [draw.pick(1, 2, -1, -3, 100) for _ in axes]
     return Case("Slice", x, *map(fixed, (starts, ends, axes, steps)))
 
