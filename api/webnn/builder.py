@@ -92,7 +92,7 @@ class GraphBuilder(Operators[Operand]):
         if context is None:
             raise DataError("this builder has no context to build on. Use context.create_graph_builder().")
         options = CompileOptions(tolerance, {} if pin is None else pin, budget)
-        feeds = [samples] if isinstance(samples, Mapping) else list(samples or ())
+        feeds: list[Any] = [samples] if isinstance(samples, Mapping) else list(samples or ())
 
         def attempt(fetched: Collection[Storage]) -> tuple[BuiltGraph, set[Storage]]:
             """The graph, and the constants in device memory that it would copy out at every run."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NoReturn, Protocol, TypeVar
@@ -48,16 +47,16 @@ class Recipe:
     """Whether permuting the axes of the operands permutes those of the result in the same way."""
 
 
-class Recorder(ABC, Generic[T]):
-    """What the operators need from a builder, or from eager use."""
+class Recorder(Generic[T]):
+    """What the operators need from a builder."""
 
-    @abstractmethod
     def _admit(self, call: Call[T], name: str, operand: Any) -> None:
-        """Raise unless this is a live operand that belongs here."""
+        """Raise unless this is an operand that belongs here."""
+        raise NotImplementedError
 
-    @abstractmethod
     def _record(self, recipe: Recipe, operands: Sequence[T | None]) -> list[T]:
         """Note the operation, and return its results."""
+        raise NotImplementedError
 
 
 class Call(Generic[T]):

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from trivium.graph.errors import DataError
-from trivium.graph.model import ValueType
+from trivium.graph.model import Model, ValueType
 from trivium.webnn.descriptors import Descriptor, describe
 from trivium.webnn.storage import Storage, memory_of
-from trivium.webnn.tensor import storage_of
-
-if TYPE_CHECKING:
-    from trivium.webnn.context import WebnnContext
+from trivium.webnn.tensor import Owner, storage_of
 
 _BYTES = bytes | bytearray | memoryview
 
@@ -67,9 +64,7 @@ def _require(what: str, array: np.ndarray, type: ValueType) -> None:
         raise DataError(f"{what} is {found}; the tensor is {type}. {advice}.")
 
 
-def storages(
-    context: WebnnContext, role: str, given: Any, types: Mapping[str, ValueType]
-) -> dict[str, Storage]:
+def storages(context: Owner, role: str, given: Any, types: Mapping[str, ValueType]) -> dict[str, Storage]:
     """The storage for each of a graph's inputs or outputs, in the graph's order."""
     if not isinstance(given, Mapping):
         raise DataError(
@@ -102,6 +97,20 @@ def _fits(descriptor: Descriptor, expected: ValueType) -> bool:
     sizes = zip(shape, wanted, strict=False)
     return len(shape) == len(wanted) and all(
         size == each or not isinstance(each, int) for size, each in sizes
+    )
+
+
+def named_sizes_agree(model: Model, inputs: Mapping[str, Storage], outputs: Mapping[str, Storage]) -> bool:
+    """Whether the names of open dimensions vouch for the outputs' shapes, which spares inferring them."""
+    sizes: dict[Any, int] = {}
+    for name, storage in inputs.items():
+        for dimension, size in zip(model.types[name].shape or (), storage.descriptor.shape, strict=False):
+            if isinstance(dimension, str) and sizes.setdefault(dimension, size) != size:
+                return False
+    return all(
+        (shape := model.types[name].shape) is not None
+        and storage.descriptor.shape == tuple(sizes.get(dimension, dimension) for dimension in shape)
+        for name, storage in outputs.items()
     )
 
 

@@ -65,14 +65,14 @@ class WebnnContext:
         """A builder for one graph on this context."""
         from trivium.webnn.builder import GraphBuilder
 
-        return GraphBuilder(self)
+        return GraphBuilder(self)  # pyright: ignore[reportArgumentType]
 
     @cached_property
     def eager(self) -> Eager:
         """The builder's operators, applied to tensors one at a time. Reading a result runs what it needs."""
         from trivium.webnn.eager import Eager
 
-        return Eager(self)
+        return Eager(self)  # pyright: ignore[reportArgumentType]
 
     def op_support_limits(self, device: str | Device | None = None) -> dict[str, Any]:
         """The data types and ranks that each operator's operands may have here, by operator and operand.
@@ -152,7 +152,7 @@ class WebnnContext:
         if not tensor.readable:
             raise DataError(f"{tensor!r} is not readable. Make one with create_tensor(…, readable=True).")
         target = None if out is None else checks.as_destination(out, storage.type)
-        self._computed(tensor, "the tensor")
+        self._computed(tensor)
 
         def read() -> np.ndarray:
             if target is None:
@@ -252,8 +252,8 @@ class WebnnContext:
                 return device
         raise UnsupportedError("this context has no GPU that shares buffers. Create it with gpu_device=.")
 
-    def _computed(self, tensor: Tensor, what: str) -> Storage:
-        storage = storage_of(self, tensor, what)
+    def _computed(self, tensor: Tensor) -> Storage:
+        storage = storage_of(self, tensor, "the tensor")
         if storage.deferred:
             self.eager._compute([storage], wait=True)
         return storage
@@ -266,9 +266,13 @@ class WebnnContext:
         storage.held, fresh.held, tensor._storage = False, True, fresh
         return fresh
 
+    def _space(self, tensor: Tensor) -> str:
+        storage = self._computed(tensor)
+        return self._timeline.now(lambda: storage.space)
+
     def _share_array(self, tensor: Tensor) -> np.ndarray | None:
         """The tensor's own memory, if that is the host's and the caller may both read and write it."""
-        storage = self._computed(tensor, "the tensor")
+        storage = self._computed(tensor)
 
         def share() -> np.ndarray | None:
             storage.raise_error()
@@ -282,7 +286,7 @@ class WebnnContext:
         return self._timeline.now(share)
 
     def _share_buffer(self, tensor: Tensor) -> Any:
-        storage = self._computed(tensor, "the tensor")
+        storage = self._computed(tensor)
         self._timeline.now(lambda: self._fix_on_gpu([storage]))
         return storage.data.gpu_buffer
 
@@ -329,10 +333,9 @@ class WebnnContext:
             raise DataError("the graph belongs to another context. Dispatch it there, or compile it here.")
         router = graph._router
         sources = checks.storages(self, "input", inputs, graph.inputs)
-        types = graph.outputs
-        if router.tuner.is_open:
-            types = self._dispatcher(router).output_types(router, sources)
-        targets = checks.storages(self, "output", outputs, types)
+        targets = checks.storages(self, "output", outputs, graph.outputs)
+        if router.tuner.is_open and not checks.named_sizes_agree(router.tuner.general, sources, targets):
+            checks.storages(self, "output", outputs, self._dispatcher(router).output_types(router, sources))
         checks.distinct(sources, targets)
         if waiting := [storage for storage in sources.values() if storage.deferred]:
             self.eager._compute(waiting)

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from trivium.graph.errors import DataError, ModelError
+from trivium.graph.errors import DataError, DeviceError, ModelError
 from trivium.graph.fold import fold
 from trivium.graph.model import ValueType
 from trivium.partitioner.plan import Plan
 from trivium.providers.interface import Device
-from trivium.scheduler.frame import Frame, Residence, StepFailure, StepRefusal
+from trivium.scheduler.frame import Frame, Residence, StepRefusal
 from trivium.tuner.compiler import Compiler
 from trivium.tuner.costs import arrange, groups_of, skeleton
 from trivium.tuner.evidence import Deployment
@@ -123,7 +123,7 @@ class Dispatcher:
     def binding(
         self, router: Router, inputs: Storages, outputs: Storages, *, insist: bool = False
     ) -> Binding | None:
-        """`None`, unless one insists, where the graph's ordinary way from host arrays to host arrays serves."""
+        """Unless one insists, `None` where the graph's ordinary way, through host arrays, serves."""
         feed = self._feed(router, inputs)
         failover = router.route(list(feed.values())).failover
         base = failover.active
@@ -165,13 +165,14 @@ class Dispatcher:
         self, router: Router, binding: Binding, inputs: Storages, outputs: Storages
     ) -> dict[str, Any] | None:
         """The outputs that arrive on the host; `None` if the device failed, or refused these values."""
-        frame, model = binding.frame(inputs, outputs), binding.program.model
+        model = binding.program.model
         router.latest = binding.route
         try:
+            frame = binding.frame(inputs, outputs)
             results = frame.run(
                 [None if binding.inputs[name] else inputs[name].data for name in model.inputs]
             )
-        except (StepFailure, StepRefusal) as error:
+        except (DeviceError, StepRefusal) as error:
             logger.info("dispatching through the host, where the work can go to another device: %s", error)
             binding.frames.clear()
             return None
@@ -186,13 +187,11 @@ class Dispatcher:
         feed = {name: _blank(inputs[name]) for name in shapes}
         feed |= {name: inputs[name].read() for name in tuner.shape_inputs}
         if (signature := _signature(router, feed)) not in self._tuned:
-            # The caller's buffers need not allow copying out.
-            guesses = make_up(tuner.source, shapes)
-            feed |= {
-                name: guesses[name] if each.shared and each.home else each.read()
-                for name, each in inputs.items()
-                if name not in tuner.shape_inputs
-            }
+            # The caller's own buffers need not allow copying out.
+            sealed = {name for name, each in inputs.items() if each.shared and each.home}
+            guesses = make_up(tuner.source, shapes) if sealed else {}
+            for name in inputs.keys() - tuner.shape_inputs:
+                feed[name] = guesses[name] if name in sealed else inputs[name].read()
         remembered(self._tuned, signature, lambda: True)
         return feed
 

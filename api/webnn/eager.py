@@ -12,7 +12,7 @@ import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from trivium.webnn.builder import GraphBuilder, Operand
 from trivium.webnn.call import Call, Recipe
@@ -40,19 +40,25 @@ _Place = tuple[int, int]
 class Deferred:
     """A recorded operation. It lives for as long as one of its results has not been kept."""
 
-    habit: _Habit | None = None
-    """That of the graph in which it has run already, without all of its results being kept."""
-    siblings: Sequence[weakref.ref[Storage]] = ()
-    """Its results, if it has several."""
+    __slots__ = ("checked", "depth", "habit", "number", "operands", "siblings", "variables")
 
-    def __init__(self, number: int, recipe: Recipe, operands: list[Storage | None]) -> None:
-        self.number, self.recipe, self.operands = number, recipe, operands
-        self.depth = 1
-        self.variables = [storage for storage in operands if storage and not storage.constant]
-        for storage in self.variables:
-            storage.uses += 1
-            if (earlier := storage.deferred) and earlier.depth >= self.depth:
-                self.depth = earlier.depth + 1
+    def __init__(self, number: int, checked: _Checked, operands: list[Storage]) -> None:
+        self.number, self.checked = number, checked
+        self.operands = operands
+        """In the order of the call, not of the operator."""
+        self.habit: _Habit | None = None
+        """That of the graph in which it has run already, without all of its results being kept."""
+        self.siblings: Sequence[weakref.ref[Storage]] = ()
+        """Its results, if it has several."""
+        self.variables = variables = []
+        depth = 0
+        for storage in operands:
+            if not storage.constant:
+                variables.append(storage)
+                storage.uses += 1
+                if (earlier := storage.deferred) and earlier.depth > depth:
+                    depth = earlier.depth
+        self.depth = depth + 1
 
     def __del__(self) -> None:
         for storage in self.variables:
@@ -73,7 +79,8 @@ class _Habit:
     """
 
 
-class _Checked(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class _Checked:
     """A valid call, which holds for any tensors of the same types."""
 
     recipe: Recipe
@@ -83,7 +90,10 @@ class _Checked(NamedTuple):
 
 
 class Eager(Operators[Tensor]):
-    """The builder's operators on tensors. Each returns at once; arrays are accepted in place of tensors."""
+    """The builder's operators on tensors. Each returns at once; arrays are accepted in place of tensors.
+
+    The base class gives the signatures. `_remembering` replaces each method, and has a builder do the checks.
+    """
 
     def __init__(self, context: WebnnContext) -> None:
         self._context = context
@@ -92,36 +102,32 @@ class Eager(Operators[Tensor]):
         self._habits: OrderedDict[tuple[Any, ...], _Habit] = OrderedDict()
         self._lock = threading.RLock()
 
-    def _admit(self, call: Call[Tensor], name: str, operand: Any) -> None:
-        storage_of(self._context, operand, f"{call}: {name}")
-
-    def _record(self, recipe: Recipe, operands: Sequence[Tensor | None]) -> list[Tensor]:
-        deferred = Deferred(next(self._numbers), recipe, [tensor and tensor._storage for tensor in operands])
-        results = list(map(Storage, recipe.outputs))
-        if len(results) > 1:
-            deferred.siblings = list(map(weakref.ref, results))
+    def _defer(self, checked: _Checked, operands: list[Storage]) -> Any:
+        deferred = Deferred(next(self._numbers), checked, operands)
+        if checked.returns_list:
+            results = [Storage(descriptor, deferred) for descriptor in checked.recipe.outputs]
+            deferred.siblings = [weakref.ref(storage) for storage in results]
             for position, storage in enumerate(results):
                 storage.position = position
-        tensors = []
-        for storage in results:
-            storage.deferred = deferred
-            tensors.append(Tensor(self._context, storage))
+            made = [Tensor(self._context, storage) for storage in results]
+        else:
+            results = [Storage(checked.recipe.outputs[0], deferred)]
+            made = Tensor(self._context, results[0])
         if deferred.depth >= _DEEPEST:
             self._compute(results)
-        return tensors
+        return made
 
-    def _tensor(self, value: Any, operator: str) -> Tensor:
+    def _storage(self, value: Any, operator: str) -> Storage:
         if isinstance(value, Tensor):
-            storage_of(self._context, value, f"a tensor given to {operator}")
-            return value
+            return storage_of(self._context, value, f"a tensor given to {operator}")
         if value is None or isinstance(value, Operand):
             raise TypeError(f"{operator}: {value!r} is neither a tensor nor an array.")
-        return Tensor(self._context, Storage.of(frozen_copy(f"an operand of {operator}", value)))
+        return Storage.of(frozen_copy(f"an operand of {operator}", value))
 
-    def _check(self, operator: str, tensors: Sequence[Tensor], call: Callable[..., Any]) -> _Checked:
+    def _check(self, operator: str, operands: Sequence[Storage], call: Callable[..., Any]) -> _Checked:
         """Make the call on a builder, with an input in place of each tensor."""
         builder = GraphBuilder()
-        inputs = [builder.input(str(index), *tensor._descriptor) for index, tensor in enumerate(tensors)]
+        inputs = [builder.input(str(index), *storage.descriptor) for index, storage in enumerate(operands)]
         made = call(getattr(builder, operator), inputs)
         step = (made[0] if isinstance(made, list) else made)._source
         positions = tuple(operand and int(operand._source) for operand in step.operands)
@@ -172,8 +178,9 @@ class Eager(Operators[Tensor]):
             return leaves.setdefault(storage, Operand(builder, storage.descriptor, storage))
 
         for operation in operations:
-            operands = [each and operand(each) for each in operation.operands]
-            results[operation] = builder._record(operation.recipe, operands)
+            given, checked = operation.operands, operation.checked
+            operands = [None if at is None else operand(given[at]) for at in checked.positions]
+            results[operation] = builder._record(checked.recipe, operands)
         kept = [results[operations[index]][position] for index, position in outputs]
         return builder.build({f"output_{index}": each for index, each in enumerate(kept)})
 
@@ -202,9 +209,9 @@ def _describe(operations: Sequence[Deferred]) -> tuple[tuple[Any, ...], list[Sto
     inputs: dict[Storage, int] = {}
     for index, operation in enumerate(operations):
         indices[operation] = index
-        structure.append(operation.recipe)
+        structure.append(operation.checked)
         for storage in operation.operands:
-            if storage is None or storage.constant:
+            if storage.constant:
                 structure.append(storage)
             elif storage.deferred:
                 structure.append((indices[storage.deferred], storage.position))
@@ -229,17 +236,6 @@ def _to_keep(operations: Sequence[Deferred], candidates: Sequence[Storage]) -> d
     return dict(sorted(places.items(), key=lambda item: item[1]))
 
 
-def _signature(values: Any) -> Hashable:
-    """Equal only for options that mean the same, which 1 and 1.0, or 0.0 and -0.0, do not.
-
-    Pickling tells them apart and takes lists and arrays, in a third of the time of a loop in Python.
-    """
-    try:
-        return pickle.dumps(values)
-    except (pickle.PicklingError, TypeError, AttributeError):
-        return object()  # No valid option fails to pickle, and the check that follows says what is wrong.
-
-
 def _remembering(operator: str) -> Callable[..., Any]:
     """The operator, checked once for each combination of types and options.
 
@@ -253,40 +249,51 @@ def _remembering(operator: str) -> Callable[..., Any]:
     is_custom, listed = operator == "custom", operator == "concat"
     leading, trailing = (slice(1, None), slice(0)) if is_custom else (slice(count), slice(count, None))
 
+    def rehearse(
+        arguments: tuple[Any, ...],
+        options: dict[str, Any],
+        named: list[str],
+        on_builder: Any,
+        inputs: list[Operand],
+    ) -> Any:
+        given = len(inputs) - len(named)
+        positional = list(arguments)
+        positional[leading] = [inputs[:given]] if listed else inputs[:given]
+        return on_builder(*positional, **options, **dict(zip(named, inputs[given:], strict=True)))
+
     @functools.wraps(method)
     def call(self: Eager, *arguments: Any, **options: Any) -> Any:
-        if listed and not arguments:
-            arguments = (options.pop("inputs", None),)
-        tensors = [*arguments[leading]]
+        tensors: Any = arguments[leading]
         if listed:
-            tensors = Call(self, operator, options.get("label", "")).sequence("inputs", tensors[0])
-        given, named = len(tensors), []
-        if options:
-            for name in names:
-                if options.get(name) is not None:
-                    named.append(name)
-                    tensors.append(options.pop(name))
-        key = [operator, given, _signature((arguments[trailing], options)), *named]
-        if is_custom:
-            key.append(id(arguments[0]) if arguments else None)  # The cached recipe keeps the operator alive.
-        context = self._context
+            arguments = arguments or (options.pop("inputs", None),)
+            tensors = tuple(
+                Call(GraphBuilder(), operator, options.get("label", "")).sequence("inputs", arguments[0])
+            )
+        named = []
+        for name in names:
+            if name in options and options[name] is not None:
+                named.append(name)
+                tensors += (options.pop(name),)
+        try:
+            # Unlike a tuple, a pickle takes lists and arrays, and tells 1 from 1.0 and 0.0 from -0.0.
+            key: list[Hashable] = [operator, pickle.dumps((arguments[trailing], options, named))]
+        except (pickle.PicklingError, TypeError, AttributeError):
+            key = [object()]  # No valid option fails to pickle, and the check says what is wrong.
+        if is_custom and arguments:
+            key.append(id(arguments[0]))  # The cached recipe keeps the operator alive.
+        context, operands = self._context, []
         context._check_alive()
-        for index, tensor in enumerate(tensors):
-            if type(tensor) is not Tensor or tensor._context is not context or tensor._storage is None:
-                tensor = tensors[index] = self._tensor(tensor, operator)
-            key.append(tensor._descriptor)
+        for tensor in tensors:
+            storage = tensor._storage if type(tensor) is Tensor and tensor._context is context else None
+            if storage is None:
+                storage = self._storage(tensor, operator)
+            operands.append(storage)
+            key.append(storage.descriptor)
         checked = self._calls.get(signature := tuple(key))
         if checked is None:
-
-            def rehearse(on_builder: Callable[..., Any], inputs: list[Operand]) -> Any:
-                positional = list(arguments)
-                positional[leading] = [inputs[:given]] if listed else inputs[:given]
-                return on_builder(*positional, **options | dict(zip(named, inputs[given:], strict=True)))
-
-            checked = self._calls[signature] = self._check(operator, tensors, rehearse)
-        recipe, positions, returns_list = checked
-        made = self._record(recipe, [None if at is None else tensors[at] for at in positions])
-        return made if returns_list else made[0]
+            checked = self._check(operator, operands, functools.partial(rehearse, arguments, options, named))
+            self._calls[signature] = checked
+        return self._defer(checked, operands)
 
     return call
 

@@ -14,7 +14,7 @@ from trivium.webnn.emitter import OPSET, Emitter, Node, Value, inverse
 from trivium.webnn.operand import Operand, Step
 
 if TYPE_CHECKING:
-    from trivium.webnn.tensor import Storage
+    from trivium.webnn.storage import Storage
 
 _GLUE = {"Cast", "Reshape", "Transpose"}
 """Nodes that only adapt an operation's operands or result."""
@@ -60,7 +60,7 @@ class _Names:
 def lower(
     outputs: Mapping[str, Operand], declared: Sequence[str], fetch: Callable[[Storage], np.ndarray | None]
 ) -> Lowered:
-    """`declared` orders the inputs. `fetch` gives a constant tensor's data, or `None` to leave it in place."""
+    """`declared` orders the inputs. `fetch` gives a constant tensor's data, or `None` to leave it be."""
     steps = _steps_behind(outputs.values())
     emit = Emitter()
     results: dict[Step, Sequence[Value]] = {}
@@ -206,7 +206,7 @@ def _name_operations(
         name = step_names[step]
         for number, node in enumerate(own, 1):
             node_names[node] = name if len(own) == 1 else names.claim(f"{name}/{number}")
-        by_weight = sorted(reversed(own), key=lambda node: node.op_type in _GLUE)
+        by_weight = sorted(own, key=lambda node: node.op_type not in _GLUE)[::-1]
         own_names = tuple(node_names[node] for node in by_weight)
         origins[name] = Origin(
             step.recipe.operator, own_names, (*readers[step], *writers[step]), step not in variable

@@ -11,9 +11,8 @@ import numpy as np
 from trivium.webnn.descriptors import DataType, Descriptor, Shape, frozen_copy
 
 if TYPE_CHECKING:
-    from trivium.webnn.builder import GraphBuilder
     from trivium.webnn.call import Recipe
-    from trivium.webnn.tensor import Storage
+    from trivium.webnn.storage import Storage
 
 
 class Symbols(ABC):
@@ -91,7 +90,7 @@ class Operand(Symbols):
 
     def __init__(
         self,
-        builder: GraphBuilder,
+        builder: Any,
         descriptor: Descriptor,
         source: str | np.ndarray | Storage | Step,
         position: int = 0,

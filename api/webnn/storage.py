@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +12,6 @@ from trivium.graph.model import ValueType
 from trivium.providers import registry
 from trivium.providers.interface import HOST, Device, Memory
 from trivium.webnn.descriptors import Descriptor, as_data_type
-
-if TYPE_CHECKING:
-    from trivium.webnn.eager import Deferred
 
 
 def memory_of(device: Device) -> Memory:
@@ -40,7 +37,7 @@ class _Loan:
 class Storage:
     """Only jobs on the context's timeline may touch `home`, `data` and `error`.
 
-    Eager use makes one for every operation, so the defaults are the class's and cost nothing to set.
+    Eager use makes one for every operation, so what it does not touch has its default in the class.
     """
 
     home: Device | None = None
@@ -48,22 +45,22 @@ class Storage:
     """An array on the host, else a buffer. `None` until something is written to a new result."""
     error: BaseException | None = None
     """Why the work that last wrote here failed. Whoever reads gets the error."""
-    constant = False
     fixed = False
     """Whether it stays at its home. Otherwise it moves to the device that uses it."""
     shared = False
     """Whether the caller can reach `data` too, so that it must be written in place."""
-    held = False
-    """Whether a tensor stands for it."""
-    uses = 0
-    """How many eager operations may yet read it."""
-    deferred: Deferred | None = None
-    """The eager operation that has yet to compute it, as its result at `position`."""
-    position = 0
     _loan: _Loan | None = None
 
-    def __init__(self, descriptor: Descriptor) -> None:
+    def __init__(self, descriptor: Descriptor, deferred: Any = None) -> None:
         self.descriptor = descriptor
+        self.deferred = deferred
+        """The eager operation, if any, that has yet to compute it, as its result at `position`."""
+        self.position = 0
+        self.constant = False
+        self.held = False
+        """Whether a tensor stands for it."""
+        self.uses = 0
+        """How many eager operations may yet read it."""
 
     @classmethod
     def of(cls, array: np.ndarray) -> Storage:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -11,10 +11,22 @@ from trivium.webnn.descriptors import DataType, Shape
 from trivium.webnn.operand import Symbols
 from trivium.webnn.storage import Storage
 
-if TYPE_CHECKING:
-    from trivium.webnn.context import WebnnContext
-
 _DLPACK_CPU = (1, 0)
+
+
+class Owner(Protocol):
+    """What a tensor needs from its context."""
+
+    @property
+    def eager(self) -> Any: ...
+    @property
+    def lost(self) -> Any: ...
+    def read_tensor(self, tensor: Any) -> np.ndarray: ...
+    def _check_alive(self) -> None: ...
+    def _space(self, tensor: Any) -> str: ...
+    def _share_array(self, tensor: Any) -> np.ndarray | None: ...
+    def _share_buffer(self, tensor: Any) -> Any: ...
+    def _forget(self, storage: Storage) -> None: ...
 
 
 class Tensor(Symbols):
@@ -23,7 +35,7 @@ class Tensor(Symbols):
     __slots__ = ("__weakref__", "_context", "_descriptor", "_readable", "_storage", "_writable")
 
     def __init__(
-        self, context: WebnnContext, storage: Storage, readable: bool = True, writable: bool = True
+        self, context: Owner, storage: Storage, readable: bool = True, writable: bool = True
     ) -> None:
         self._context = context
         self._storage: Storage | None = storage
@@ -58,8 +70,7 @@ class Tensor(Symbols):
     @property
     def space(self) -> str:
         """The memory space that holds it once all earlier work is done, as `plan.transfers` names it."""
-        storage = self._context._computed(self, "the tensor")
-        return self._context._timeline.now(lambda: storage.space)
+        return self._context._space(self)
 
     @property
     def gpu_buffer(self) -> Any:
@@ -105,7 +116,7 @@ class Tensor(Symbols):
         return getattr(self._context.eager, operator)(*operands)
 
 
-def storage_of(context: WebnnContext, tensor: Any, what: str) -> Storage:
+def storage_of(context: Owner, tensor: Any, what: str) -> Storage:
     """The storage of a live tensor of this context."""
     if not isinstance(tensor, Tensor):
         raise DataError(

@@ -9,6 +9,8 @@ from typing import TypeVar
 
 R = TypeVar("R")
 
+_MOST_JOBS = 1024
+"""A caller this far ahead waits, since each queued write holds a copy of its data."""
 _IDLE_SECONDS = 0.05
 """How long the thread outlives its last job. It is no daemon, so this also delays the interpreter's exit."""
 
@@ -25,6 +27,8 @@ class Timeline:
 
     def later(self, job: Callable[[], object]) -> None:
         """Queue a job, which must keep its own errors."""
+        if len(self._jobs) >= _MOST_JOBS:
+            self.now(lambda: None)
         with self._arrival:
             self._jobs.append(job)
             if self._thread is None or not self._thread.is_alive():

@@ -78,7 +78,7 @@ class Normalization(Recorder[T]):
         epsilon: float = 1e-5,
         label: str = "",
     ) -> T:
-        """Normalise over `axes`, by default all but the first. `scale` and `bias` have those axes, in order."""
+        """Normalise over `axes`, by default all but the first. `scale` and `bias` have those axes."""
         call = Call(self, "layer_normalization", label, input=input, scale=scale, bias=bias)
         rank = len(input.shape)
         axes = tuple(range(1, rank)) if axes is None else call.axes(axes, rank)

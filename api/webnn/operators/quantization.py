@@ -45,6 +45,7 @@ def _native(emit: Emitter, op_type: str, x: Value, scale: Value, zero: Value, dt
         return None
     varying = [axis for axis, count in enumerate(scale.shape) if count > 1]
     blocked = [axis for axis in range(x.rank) if scale.shape[axis] != x.shape[axis]]
+    attributes: dict[str, Any]
     if not varying:
         shape, attributes = (), {}
     elif len(varying) == 1 and varying[0] not in blocked:

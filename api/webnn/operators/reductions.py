@@ -105,7 +105,7 @@ class Reductions(Recorder[T]):
     def cumulative_sum(
         self, input: T, axis: int, *, exclusive: bool = False, reversed: bool = False, label: str = ""
     ) -> T:
-        """Running totals along `axis`: without the element itself if `exclusive`, from the end if `reversed`."""
+        """Running totals along `axis`. `exclusive` omits each element; `reversed` starts at the end."""
         call = Call(self, "cumulative_sum", label, input=input)
         options = {"exclusive": int(bool(exclusive)), "reverse": int(bool(reversed))}
         axis = call.axis(axis, len(input.shape))
@@ -193,7 +193,7 @@ def _position(emit: Emitter, x: Value, op_type: str, axis: int, keep: bool, dtyp
     return emit.cast(found, dtype)
 
 
-def _running_sum(emit: Emitter, x: Value, axis: int, **options: int) -> Value:
+def _running_sum(emit: Emitter, x: Value, axis: int, **options: Any) -> Value:
     # Signed and unsigned sums have the same bits.
     signed = emit.cast(x, f"i{x.dtype.itemsize}") if x.dtype.kind == "u" else x
     return emit.cast(emit.node("CumSum", signed, integers(axis), **options), x.dtype)

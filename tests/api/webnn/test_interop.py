@@ -1,5 +1,7 @@
 """Sharing devices, buffers and command encoders with the caller's own wgpu code."""
 
+import gc
+
 import numpy as np
 import pytest
 import wgpu
@@ -99,7 +101,6 @@ def test_a_constant_on_the_gpu_is_never_copied(context, own_device, transfers):
     assert transfers == {}
     np.testing.assert_allclose(y, np.maximum(X @ W, 0), atol=1e-5)
     np.testing.assert_allclose(graph.run({"x": -X})["y"], np.maximum(-X @ W, 0), atol=1e-5)
-    np.testing.assert_allclose(next(iter(graph.map([{"x": X}])))["y"], np.maximum(X @ W, 0), atol=1e-5)
 
 
 def test_a_constant_that_the_cpu_needs_is_fetched_once(context, own_device, transfers):
@@ -180,3 +181,29 @@ def test_losing_the_device_of_its_tensors_loses_the_context(own_device, monkeypa
     assert "lost" in context.lost.result(30)
     with pytest.raises((DataError, DeviceError), match="lost"):
         context.read_tensor(y)
+
+
+def test_recorded_work_outlives_its_graph_and_tensors(context, own_device):
+    graph, x, y = product(context), context.create_tensor(X.shape), context.create_tensor(X.shape)
+    context.write_tensor(x, X)
+    encoder, result = own_device.create_command_encoder(), y.gpu_buffer
+    context.dispatch(graph, {"x": x}, {"y": y}, encoder=encoder)
+    context.destroy()
+    gc.collect()
+    own_device.queue.submit([encoder.finish()])
+    np.testing.assert_allclose(download(own_device, result), np.maximum(X @ W, 0), atol=1e-5)
+
+
+def test_a_dispatch_fails_over_like_a_run(context, monkeypatch):
+    graph, x, y = product(context), context.create_tensor(X.shape), context.create_tensor(X.shape)
+    context.write_tensor(x, X)
+
+    def fail(launch):
+        raise DeviceError("it ran out of memory")
+
+    monkeypatch.setattr("trivium.providers.wgpu.executable.WgpuLaunch.__call__", fail)
+    with pytest.warns(RuntimeWarning, match="left wgpu"):
+        for _ in range(2):
+            context.dispatch(graph, {"x": x}, {"y": y})
+            np.testing.assert_allclose(y, np.maximum(X @ W, 0), atol=1e-5)
+    assert (graph.devices, x.space, bool(context.lost)) == (["cpu"], "host", False)

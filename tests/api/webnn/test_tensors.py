@@ -5,6 +5,7 @@ import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx.parser
@@ -89,10 +90,12 @@ def test_tensors_follow_the_plan_to_its_device(gpu, transfers):
 
 
 def test_where_tensors_are_fixed_counts_in_the_plan(gpu, transfers):
-    """The stand-in computes no faster than the CPU, so only the copies can draw this work to it."""
-    context = trivium.create_context(devices=["onnxruntime", "wgpu"], emulate=True)
-    builder, size = context.create_graph_builder(), 1 << 20
-    graph = builder.build({"y": -builder.input("x", [size])}, budget=0)
+    """On the made-up workstation, this is too little work to pay for copies in either direction."""
+    context, size = trivium.create_context(devices=["onnxruntime", "wgpu"], emulate=True), 1 << 20
+    profile = Path(__file__).parents[2] / "profiles" / "fixtures" / "made-up-workstation.json"
+    graph = context.compile(
+        model(f"g (float[{size}] x) => (float[{size}] y) {{ y = Neg(x) }}"), profile=profile
+    )
     assert graph.devices == ["cpu"]
     data = np.arange(size, dtype=np.float32)
     tensors = {"x": filled(context, data, device="gpu")}, {"y": context.create_tensor([size], device="gpu")}
