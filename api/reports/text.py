@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from trivium.reports import wording
 from trivium.reports.explanation import Explanation, describe
 from trivium.reports.reasons import CutRow, OperationRow
-from trivium.reports.wording import count, duration, printable, size
+from trivium.reports.wording import EMULATED, count, duration, printable, size, table
 from trivium.tuner.evidence import Outcome
 
 _Item = TypeVar("_Item")
@@ -19,18 +19,14 @@ _SMALL_MODEL = 40
 _MOST_ROWS = 20
 _MOST_NAMES = 3
 _MOST_REFUSALS = 4
-_WIDEST_COLUMN = 48
-"""A longer cell pushes the rest of its own row aside, rather than the whole table."""
-
-EMULATED = "Stand-ins run on the CPU: their times say nothing about real hardware."
 
 
 def explain(outcome: Outcome, *, operations: bool = False) -> str:
     return render(describe(outcome), operations=operations)
 
 
-def render(explanation: Explanation, *, operations: bool = False) -> str:
-    """With `operations`, nothing is summarised."""
+def render(explanation: Explanation, *, operations: bool = False, only: Collection[str] = ()) -> str:
+    """With `operations`, nothing is summarised. `only` picks sections by their titles."""
     report = _Report(explanation, everything=operations)
     sections = {
         "Plan": report.summary(),
@@ -48,7 +44,7 @@ def render(explanation: Explanation, *, operations: bool = False) -> str:
     blocks = [
         "\n".join([title, *(f"  {printable(line)}" for line in lines)])
         for title, section in sections.items()
-        if (lines := list(section))
+        if (title in only or not only) and (lines := list(section))
     ]
     if report.shortened:
         blocks.append("To list everything: graph.explain(operations=True), or trivium explain --operations.")
@@ -67,17 +63,6 @@ def headline(explanation: Explanation) -> str:
 def accuracy(explanation: Explanation) -> str:
     found = "" if explanation.error is None else f"error {wording.error(explanation.error)}, "
     return f"{explanation.verification} ({found}tolerance {explanation.tolerance:g})"
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[str] = ()) -> list[str]:
-    """Aligned columns; those named in `right` are right-aligned, and one with nothing in it is left out."""
-    body = [[printable(cell) for cell in row] for row in rows]
-    columns = []
-    for title, *cells in zip(header, *body, strict=True):
-        if any(cell not in ("", wording.ABSENT) for cell in cells):
-            width = max(len(cell) for cell in (title, *cells) if len(cell) <= _WIDEST_COLUMN)
-            columns.append([c.rjust(width) if title in right else c.ljust(width) for c in (title, *cells)])
-    return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
 
 
 class _Report:

@@ -1,8 +1,14 @@
-"""Numbers and names as reports write them."""
+"""Numbers, names and tables as reports write them."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+
 ABSENT = "-"
+_WIDEST_COLUMN = 48
+"""A longer cell pushes the rest of its own row aside, rather than the whole table."""
+
+EMULATED = "Stand-ins run on the CPU: their times say nothing about real hardware."
 
 
 def duration(seconds: float | None) -> str:
@@ -46,6 +52,17 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[str] = ()) -> list[str]:
+    """Aligned columns; those named in `right` are right-aligned, and one with nothing in it is left out."""
+    body = [[printable(cell) for cell in row] for row in rows]
+    columns = []
+    for title, *cells in zip(header, *body, strict=True):
+        if any(cell not in ("", ABSENT) for cell in cells):
+            width = max(len(cell) for cell in (title, *cells) if len(cell) <= _WIDEST_COLUMN)
+            columns.append([c.rjust(width) if title in right else c.ljust(width) for c in (title, *cells)])
+    return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
 
 
 def _three_figures(value: float) -> str:

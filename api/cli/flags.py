@@ -1,0 +1,129 @@
+"""The groups of flags that commands share. A command takes a group by naming it as a parameter's type."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import typer
+
+from trivium.context import Context, create_context
+from trivium.graph.errors import DataError
+from trivium.tuner.options import DEFAULT_BUDGET, PowerPreference
+
+
+def option(*names: str, help: str, value: str | None = None, panel: str | None = None) -> Any:
+    return typer.Option(*names, metavar=value, help=help, rich_help_panel=panel)
+
+
+MODEL_HELP = "An .onnx file, or hf://owner/repo/file."
+ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, show_default=False)]
+
+_DEVICES, _TUNING, _INPUTS = "Devices", "Tuning", "Inputs (made up if none are given)"
+
+Devices = Annotated[
+    list[str] | None,
+    option("--devices", value="A,B", help="Use only these kinds, providers or ids.", panel=_DEVICES),
+]
+Emulate = Annotated[
+    bool, option("--emulate", help="Admit stand-ins for a missing GPU and NPU.", panel=_DEVICES)
+]
+Threads = Annotated[
+    int | None, option("--threads", value="N", help="The most threads for a CPU engine.", panel=_DEVICES)
+]
+Tolerance = Annotated[
+    float | None,
+    option(
+        "--tolerance",
+        value="ERROR",
+        help="The allowed error: 1e-4 by default, or 1e-2 for float16, the NPU and low power.",
+        panel=_TUNING,
+    ),
+]
+Budget = Annotated[
+    float,
+    option("--budget", value="SECONDS", help="Time for tuning; 0 plans from estimates.", panel=_TUNING),
+]
+Seconds = Annotated[float, option("--seconds", value="SECONDS", help="How long to race.")]
+
+
+@dataclass(frozen=True)
+class ContextFlags:
+    devices: Devices = None
+    prefer: Annotated[
+        str | None,
+        option("--prefer", value="DEVICE", help="Give it all that it runs correctly.", panel=_DEVICES),
+    ] = None
+    power_preference: Annotated[
+        str,
+        option(
+            "--power-preference", value="NAME", help="default, high-performance or low-power.", panel=_DEVICES
+        ),
+    ] = "default"
+    emulate: Emulate = False
+    threads: Threads = None
+
+    def create(self) -> Context:
+        names = self.devices and [name.strip() for each in self.devices for name in each.split(",")]
+        return create_context(
+            devices=names or None,
+            prefer=self.prefer,
+            power_preference=cast(PowerPreference, self.power_preference),
+            emulate=self.emulate or None,
+            threads=self.threads,
+        )
+
+
+@dataclass(frozen=True)
+class CompileFlags:
+    tolerance: Tolerance = None
+    pin: Annotated[
+        list[str] | None,
+        option(
+            "--pin",
+            value="PATTERN=DEVICE",
+            help="Place the operations that match a name, glob or type. Repeatable.",
+            panel=_TUNING,
+        ),
+    ] = None
+    budget: Budget = DEFAULT_BUDGET
+    profile: Annotated[
+        Path | None, option("--profile", value="FILE", help="Plan from a saved profile.", panel=_TUNING)
+    ] = None
+    plan: Annotated[
+        Path | None, option("--plan", value="FILE", help="Apply a saved plan.", panel=_TUNING)
+    ] = None
+
+    def keywords(self) -> dict[str, Any]:
+        """For `Context.compile`."""
+        return vars(self) | {"pin": self.pins()}
+
+    def pins(self) -> dict[str, str]:
+        pins: dict[str, str] = {}
+        for text in self.pin or ():
+            pattern, _, device = text.rpartition("=")
+            if not (pattern and device):
+                raise DataError(f"--pin {text!r} is not PATTERN=DEVICE. Write it as in --pin Conv=gpu.")
+            if pins.setdefault(pattern, device) != device:
+                raise DataError(f"--pin sends {pattern!r} to {pins[pattern]} and to {device}. Drop one.")
+        return pins
+
+
+@dataclass(frozen=True)
+class InputFlags:
+    archive: Annotated[
+        Path | None, option("--inputs", value="FILE", help="An .npz file of inputs by name.", panel=_INPUTS)
+    ] = None
+    arrays: Annotated[
+        list[str] | None,
+        option("--input", value="NAME=FILE", help="One input, from an .npy file. Repeatable.", panel=_INPUTS),
+    ] = None
+    shapes: Annotated[
+        list[str] | None,
+        option("--shape", value="NAME=1x128", help="A made-up input's shape. Repeatable.", panel=_INPUTS),
+    ] = None
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self.archive or self.arrays)
