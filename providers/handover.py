@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import onnx
@@ -11,9 +11,11 @@ import onnx.defs
 import onnx.numpy_helper
 
 from trivium.graph.export import to_proto
-from trivium.graph.model import Model, Operation
+from trivium.graph.model import Model, Operation, ValueType
+from trivium.graph.operators import operators_used
 from trivium.graph.tensors import PACKED_BITS
 from trivium.graph.types import element_type
+from trivium.graph.weights import contiguous
 
 # Shape inference reads small constants, and cannot read external ones.
 _INLINE_BYTES = 1024
@@ -29,7 +31,8 @@ def stored_bytes(array: np.ndarray) -> np.ndarray:
     """An array's bytes as ONNX lays them out; a view where the layouts agree."""
     if element_type(array.dtype) in PACKED_BITS:
         return np.frombuffer(onnx.numpy_helper.from_array(array).raw_data, np.uint8)
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    # Engines copy the bytes, so their alignment does not matter.
+    return (array if array.flags.c_contiguous else contiguous(array)).reshape(-1).view(np.uint8)
 
 
 def serialize(
@@ -37,6 +40,7 @@ def serialize(
 ) -> bytes:
     """The model's protobuf. `locate` takes each weight's bytes and says at what location and offset the
     engine will find them."""
+    model = _without_transposed_views(model)
     weights = {name: array for name, array in model.constants.items() if is_weight(array)}
     proto = to_proto(
         dataclasses.replace(
@@ -59,6 +63,35 @@ def serialize(
     return proto.SerializeToString()
 
 
+def _without_transposed_views(model: Model) -> Model:
+    """Turns a weight that is a transposed view back into a Transpose, which engines fold or fuse themselves.
+
+    That saves a copy now, and lets a language model's tied embedding stay one tensor.
+    """
+    views = [name for name, x in model.constants.items() if is_weight(x) and not x.flags.c_contiguous]
+    if not views:
+        return model
+    constants, types = dict(model.constants), dict(model.types)
+    stored = {
+        (x.ctypes.data, x.shape, x.dtype): name for name, x in constants.items() if x.flags.c_contiguous
+    }
+    transposes: list[Operation] = []
+    for name in views:
+        order = np.argsort(np.negative(constants[name].strides), kind="stable")
+        base = constants[name].transpose(order)
+        if base.flags.c_contiguous and base.dtype in (np.float32, np.float16):
+            source = stored.setdefault((base.ctypes.data, base.shape, base.dtype), f"{name}/trivium.stored")
+            constants[source], types[source] = base, ValueType.of(base)
+            del constants[name]
+            permutation = np.argsort(order).tolist()
+            transposes.append(
+                Operation.make(f"{name}/trivium.view", "Transpose", [source], [name], perm=permutation)
+            )
+    return dataclasses.replace(
+        model, operations=(*transposes, *model.operations), constants=constants, types=types
+    )
+
+
 def without_weights(model: Model) -> Model:
     """The model with its weights as inputs, for asking an engine about it cheaply."""
     weights = tuple(name for name, array in model.constants.items() if is_weight(array))
@@ -69,25 +102,14 @@ def without_weights(model: Model) -> Model:
     )
 
 
-def nested_nodes(node: Operation | onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-    """Every node in the bodies of an operation, at any depth."""
-    for attribute in node.attribute_protos if isinstance(node, Operation) else node.attribute:
-        for body in (attribute.g,) if attribute.type == onnx.AttributeProto.GRAPH else attribute.graphs:
-            for inner in body.node:
-                yield inner
-                yield from nested_nodes(inner)
-
-
 def too_new(operation: Operation, opsets: Mapping[str, int], opset_limits: Mapping[str, int]) -> str | None:
     """Why an operation would change its meaning if the model declared only the opsets an engine knows."""
-    for node in (operation, *nested_nodes(operation)):
-        version = opsets.get(node.domain, 1)
-        limit = opset_limits.get(node.domain, version)
-        while version > limit and onnx.defs.has(node.op_type, version, node.domain):
-            version = onnx.defs.get_schema(node.op_type, version, node.domain).since_version
-            if version > limit and (node.op_type, version) not in _ONLY_WIDENED:
-                return (
-                    f"{node.op_type} of opset {version} is newer than the engine, which knows opset {limit}"
-                )
+    for domain, op_type in sorted(operators_used([operation])):
+        version = opsets.get(domain, 1)
+        limit = opset_limits.get(domain, version)
+        while version > limit and onnx.defs.has(op_type, version, domain):
+            version = onnx.defs.get_schema(op_type, version, domain).since_version
+            if version > limit and (op_type, version) not in _ONLY_WIDENED:
+                return f"{op_type} of opset {version} is newer than the engine, which knows opset {limit}"
             version -= 1
     return None

@@ -5,18 +5,15 @@ from __future__ import annotations
 import dataclasses
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
-import onnx
-import onnx.helper
-import onnx.numpy_helper
 
 from trivium.graph.custom import CustomOperator
 from trivium.graph.model import Model, Operation, ValueType
-from trivium.graph.types import element_type
-from trivium.graph.weights import release_pages
+from trivium.graph.serialize import pack, unpack
+from trivium.graph.weights import contiguous, release_pages
 from trivium.providers.interface import Device, Settings
 
 _LENGTH = struct.Struct("<Q")
@@ -66,19 +63,7 @@ def _tuples(value: Any) -> Any:
 def describe_model(model: Model) -> dict[str, Any]:
     """The part of a model that goes in the header. `model_payloads` gives the rest."""
     return {
-        "inputs": model.inputs,
-        "outputs": model.outputs,
-        "opsets": dict(model.opsets),
-        "captures": [operation.captures for operation in model.operations],
-        "types": {
-            name: (
-                None if value.dtype is None else element_type(value.dtype),
-                value.shape,
-                None if value.container is None else value.container.hex(),
-            )
-            for name, value in model.types.items()
-        },
-        "constants": [(name, element_type(x.dtype), x.shape) for name, x in model.constants.items()],
+        "arrays": [name for name, array in model.constants.items() if array.dtype != object],
         "shaders": {
             operation.name: _resolve_shader(model, operation, custom)
             for operation in model.operations
@@ -88,51 +73,27 @@ def describe_model(model: Model) -> dict[str, Any]:
 
 
 def model_payloads(model: Model) -> Iterator[Any]:
-    yield onnx.GraphProto(node=[operation.to_proto() for operation in model.operations]).SerializeToString()
-    for array in model.constants.values():
-        if array.dtype == object:
-            yield onnx.numpy_helper.from_array(array).SerializeToString()
-        else:
-            yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-            release_pages(array)
+    structure, arrays = pack(model)
+    yield structure
+    for array in arrays.values():
+        yield contiguous(array).reshape(-1).view(np.uint8).data
+        release_pages(array)
 
 
 def receive_model(stream: IO[bytes], description: dict[str, Any]) -> Model:
-    nodes = onnx.GraphProto.FromString(receive_bytes(stream)).node
-    constants: dict[str, np.ndarray] = {}
-    for name, code, shape in description["constants"]:
-        data = receive_bytes(stream)
-        if code == onnx.TensorProto.STRING:
-            constants[name] = onnx.numpy_helper.to_array(onnx.TensorProto.FromString(data))
-        else:
-            constants[name] = np.frombuffer(data, onnx.helper.tensor_dtype_to_np_dtype(code)).reshape(shape)
-    types = {
-        name: ValueType(
-            None if code is None else onnx.helper.tensor_dtype_to_np_dtype(code),
-            _tuples(shape),
-            None if container is None else bytes.fromhex(container),
-        )
-        for name, (code, shape, container) in description["types"].items()
-    }
+    structure = receive_bytes(stream)
+    model = unpack(
+        structure, {name: np.frombuffer(receive_bytes(stream), np.uint8) for name in description["arrays"]}
+    )
     operations: list[Operation] = []
     custom: dict[tuple[str, str], CustomOperator] = {}
-    for node, captures in zip(nodes, description["captures"], strict=True):
-        operation = Operation(
-            node.name,
-            node.op_type,
-            tuple(node.input),
-            tuple(node.output),
-            tuple(node.attribute),
-            node.domain,
-            tuple(captures),
-        )
-        if shader := description["shaders"].get(node.name):
+    for operation in model.operations:
+        if shader := description["shaders"].get(operation.name):
             # Each use has its own shader text, so each becomes an operator of its own.
-            operation = dataclasses.replace(operation, op_type=f"{node.op_type}_{len(custom)}")
-            custom[operation.domain, operation.op_type] = _fixed_operator(operation, types, *shader)
+            operation = dataclasses.replace(operation, op_type=f"{operation.op_type}_{len(custom)}")
+            custom[operation.domain, operation.op_type] = _fixed_operator(operation, model.types, *shader)
         operations.append(operation)
-    inputs, outputs = tuple(description["inputs"]), tuple(description["outputs"])
-    return Model(tuple(operations), inputs, outputs, types, constants, description["opsets"], custom)
+    return dataclasses.replace(model, operations=tuple(operations), custom_operators=custom)
 
 
 def _resolve_shader(model: Model, operation: Operation, custom: CustomOperator) -> tuple[Any, Any]:
@@ -144,7 +105,7 @@ def _resolve_shader(model: Model, operation: Operation, custom: CustomOperator) 
 
 
 def _fixed_operator(
-    operation: Operation, types: dict[str, ValueType], text: str, size: list[int] | None
+    operation: Operation, types: Mapping[str, ValueType], text: str, size: list[int] | None
 ) -> CustomOperator:
     outputs = [(types[name].sizes, types[name].dtype) for name in operation.writes]
     return CustomOperator(

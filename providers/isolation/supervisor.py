@@ -36,7 +36,7 @@ from trivium.providers.isolation.worker import serve
 serve(replies, int(sys.argv[1]))
 """
 _START_SECONDS = 60.0
-_IDLE_SECONDS = 30.0
+_IDLE_SECONDS = 3.0
 _LONGEST_TIMEOUT = 86_400.0
 
 _lock = threading.Lock()
@@ -49,7 +49,7 @@ def trial_compile(
 ) -> str | None:
     """Compile a subgraph and run it once in a child process. Returns why that failed, or `None`.
 
-    `timeout` does not count the start of the child, which then waits for more trials until `shutdown`.
+    `timeout` does not count the start of the child, which then waits a few seconds for another trial.
     Where no child could make the trial, as with a provider that exists only in this process, the answer is
     `None`: there is nothing against the device.
     """
@@ -80,9 +80,9 @@ def trial_compile(
         return reason
     finally:
         if healthy:
+            worker.rest()
             with _lock:
                 _idle.append(worker)
-            worker.rest()
         else:
             # A driver that has failed once is not trusted with the next candidate.
             worker.stop()

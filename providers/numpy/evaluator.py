@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
@@ -21,7 +23,8 @@ def prepare(model: Model, operation: Operation) -> Callable[[Sequence[Any]], Seq
     """A function from `operation.reads` to `operation.writes`. Raises the evaluator's exceptions."""
     alone = dataclasses.replace(isolate(model, [operation]), inputs=operation.reads, constants={})
     custom = [_as_class(operator) for operator in model.custom_operators.values() if operator.function]
-    evaluator = ReferenceEvaluator(to_proto(alone), new_ops=custom)
+    corrected = [Optional, *(_OLD_SOFTMAXES if model.opsets.get("", 13) < 13 else ())]
+    evaluator = ReferenceEvaluator(to_proto(alone), new_ops=[*custom, *corrected])
     # Some of the evaluator's operators keep state on themselves during a run.
     lock = threading.Lock()
 
@@ -31,6 +34,36 @@ def prepare(model: Model, operation: Operation) -> Callable[[Sequence[Any]], Seq
         return results
 
     return evaluate
+
+
+class Optional(OpRun):
+    """The evaluator's own wraps the value in a list, which nothing else expects."""
+
+    def _run(self, value: Any = None, **attributes: Any) -> tuple[Any]:
+        return (value,)
+
+    def _check_and_fix_outputs(self, res: tuple[Any, ...]) -> tuple[Any, ...]:
+        return res
+
+
+def _on_rows(op_type: str, function: Callable[[np.ndarray], np.ndarray]) -> type[OpRun]:
+    """Before opset 13 these flatten their input to a matrix. The evaluator knows only the later meaning."""
+
+    def run(self: OpRun, x: np.ndarray, **attributes: Any) -> tuple[np.ndarray]:
+        if not x.size:
+            return (x,)
+        axis = next((each.i for each in self.onnx_node.attribute if each.name == "axis"), 1)
+        rows = x.reshape(math.prod(x.shape[:axis]), -1)
+        return (function(rows - rows.max(1, keepdims=True)).astype(x.dtype).reshape(x.shape),)
+
+    return type(op_type, (OpRun,), {"_run": run})
+
+
+_OLD_SOFTMAXES = (
+    _on_rows("Softmax", lambda rows: np.exp(rows) / np.exp(rows).sum(1, keepdims=True)),
+    _on_rows("LogSoftmax", lambda rows: rows - np.log(np.exp(rows).sum(1, keepdims=True))),
+    _on_rows("Hardmax", lambda rows: np.arange(rows.shape[1]) == rows.argmax(1, keepdims=True)),
+)
 
 
 def _as_class(operator: CustomOperator) -> type[OpRun]:

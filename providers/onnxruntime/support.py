@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from trivium.graph.model import Model, Operation
+from trivium.graph.operators import bodies
 from trivium.providers import handover
 from trivium.providers.interface import Device
 from trivium.providers.onnxruntime import accelerators, engine
@@ -102,7 +103,7 @@ def _left_to_cpu(device: Device, model: Model, operations: Sequence[Operation]) 
             operation
             for operation in operations
             if operation.name not in on_cpu
-            and (operation.name not in taken or any(handover.nested_nodes(operation)))
+            and (operation.name not in taken or bodies(operation.attribute_protos))
         ]
         for name in _prober(device).refusals(model, unclear):
             refused[name] = f"{device.id} leaves part of this {model.by_name[name].op_type} to the CPU"
@@ -115,6 +116,6 @@ def _unlikely(model: Model, operations: Sequence[Operation]) -> dict[str, str]:
         operation.name: "the execution provider is not here to ask, so it gets plain float operations only"
         for operation in operations
         if operation.domain
-        or any(handover.nested_nodes(operation))
+        or bodies(operation.attribute_protos)
         or any(str(model.types[name].dtype) not in ("float32", "float16") for name in operation.writes)
     }

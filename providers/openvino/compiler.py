@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
-import io
-import logging
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +13,11 @@ from trivium.graph.errors import DeviceError, TriviumError, UnsupportedError
 from trivium.graph.model import Model, ValueType
 from trivium.graph.weights import release_pages
 from trivium.providers import handover
-from trivium.providers.interface import HOST, Device, Effort, Settings
-from trivium.providers.openvino import engine
+from trivium.providers.interface import HOST, Device, Effort, Settings, Store
+from trivium.providers.openvino import engine, operators
+from trivium.providers.openvino.blobs import Blobs
 from trivium.providers.openvino.guard import Guard
 
-logger = logging.getLogger(__name__)
-
-BLOB_KIND = "blobs"
-# Raise it when the same subgraph would now be converted differently, such as with other watched outputs.
-_BLOB_VERSION = 1
 # The ONNX front end copies a tensor at this location from the address given as its offset.
 _IN_MEMORY = "*/_ORT_MEM_ADDR_/*"
 _FLOAT16_LIMIT = float(np.finfo(np.float16).max)
@@ -39,8 +33,12 @@ class Compiled:
     inputs: tuple[ValueType, ...]
     outputs: tuple[ValueType, ...]
     concurrency: int
-    blob: Any = None
+    blobs: Blobs
+    blob: Any
     """What an imported model's weights point into."""
+
+    def remember(self, store: Store, key: str) -> None:
+        self.blobs.remember(self.model, store, key)
 
 
 def convert(model: Model) -> Any:
@@ -65,22 +63,34 @@ def compile_model(
         raise UnsupportedError(f"{device.label} takes static shapes only. Give samples= to fix them.")
     if device.space != HOST and engine.target(device) not in engine.core().available_devices:
         raise DeviceError(f"{device.label} is not on this machine. Run `trivium devices` to see why.")
+    for operation in model.operations:
+        if fault := operators.fatal_fault(model, operation):
+            raise UnsupportedError(
+                f"{device.label} cannot run {operation.name!r}: {fault}. Allow another device."
+            )
     guard = Guard(model, device.label)
     try:
         properties = _properties(device, settings) | ({"PERF_COUNT": True} if counters else {})
-        key = _blob_key(device, properties, effort)
-        compiled, blob = _restore(device, properties, effort, key)
+        blobs = Blobs(device, properties)
+        compiled, blob = (
+            blobs.restore(effort.store, effort.key)
+            if effort.store is not None and effort.key
+            else (None, None)
+        )
         if compiled is None:
+            started = time.perf_counter()
             source = guard.instrument(_with_float16_weights(model) if device.emulated else model)
             converted = convert(source)
             _check_edges(source, converted)
             compiled = engine.core().compile_model(converted, engine.target(device), properties)
-            _remember(compiled, effort, key)
+            blobs.weigh(time.perf_counter() - started, model.weight_bytes)
+            if effort.store is not None and effort.key:
+                blobs.remember(compiled, effort.store, effort.key)
     except TriviumError:
         raise
     except Exception as error:
         raise engine.translate(error, device, running=False) from error
-    return Compiled(device, compiled, guard, inputs, outputs, settings.concurrency, blob)
+    return Compiled(device, compiled, guard, inputs, outputs, settings.concurrency, blobs, blob)
 
 
 def disagreement(declared: ValueType, port: Any) -> str | None:
@@ -164,33 +174,3 @@ def _with_float16_weights(model: Model) -> Model:
     return dataclasses.replace(
         model, constants={name: lowered(name, x) for name, x in model.constants.items()}
     )
-
-
-def _blob_key(device: Device, properties: dict[str, Any], effort: Effort) -> str | None:
-    if effort.store is None or effort.key is None:
-        return None
-    identity = (_BLOB_VERSION, effort.key, device, engine.load().__version__, sorted(properties.items()))
-    return hashlib.sha256(repr(identity).encode()).hexdigest()
-
-
-def _restore(device: Device, properties: dict[str, Any], effort: Effort, key: str | None) -> tuple[Any, Any]:
-    data = effort.store.get(BLOB_KIND, key) if effort.store is not None and key is not None else None
-    if data is None:
-        return None, None
-    try:
-        return engine.core().import_model(data, engine.target(device), properties), None
-    except RuntimeError as error:
-        logger.debug("compiling afresh, since a blob does not import: %s", engine.complaint(error))
-        return None, None
-
-
-def _remember(compiled: Any, effort: Effort, key: str | None) -> None:
-    if effort.store is None or key is None:
-        return
-    stream = io.BytesIO()
-    try:
-        compiled.export_model(stream)
-    except RuntimeError as error:
-        logger.debug("the compiled model cannot be exported: %s", engine.complaint(error))
-    else:
-        effort.store.put(BLOB_KIND, key, stream.getvalue())

@@ -10,11 +10,11 @@ import numpy as np
 
 from trivium.graph.errors import TriviumError
 from trivium.graph.model import ValueType
-from trivium.providers.interface import HostExecutable
+from trivium.providers.interface import HostExecutable, Store
 from trivium.providers.openvino import engine
 from trivium.providers.openvino.compiler import Compiled
 
-# Below this, copying into or out of the request's own tensor is cheaper than giving it another.
+# Below this, copying into the request's own tensor is cheaper than giving it another.
 _WORTH_SHARING = 64 * 1024
 
 
@@ -26,6 +26,9 @@ class CpuExecutable(HostExecutable):
             self._idle.append(Request(compiled))
         except Exception as error:
             raise engine.translate(error, compiled.device, running=False) from error
+
+    def remember(self, store: Store, key: str) -> None:
+        self._compiled.remember(store, key)
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         compiled = self._compiled
@@ -52,8 +55,8 @@ class CpuExecutable(HostExecutable):
 class Request:
     """An infer request, for one thread at a time.
 
-    Each tensor is either always copied or always replaced: copying into a tensor that was once shared
-    would write to an earlier caller's array.
+    Each input is either always copied or always replaced: copying into a tensor that was once shared
+    would write to an earlier caller's array. Outputs are always copied, since one may be an input's tensor.
     """
 
     def __init__(self, compiled: Compiled) -> None:
@@ -63,11 +66,6 @@ class Request:
         self._own_inputs = [
             request.get_input_tensor(index).data if _is_small(value) else None
             for index, value in enumerate(compiled.inputs)
-        ]
-        self._shared_outputs = [
-            (index, value.sizes, value.dtype)
-            for index, (value, port) in enumerate(zip(compiled.outputs, compiled.model.outputs, strict=False))
-            if value.is_static and not _is_small(value) and port.get_partial_shape().is_static
         ]
         self._count = len(compiled.model.outputs)
         # The Python wrapper's `infer` only sorts out the many forms of its arguments.
@@ -86,20 +84,13 @@ class Request:
                 request.set_input_tensor(index, tensor(array if shareable else array.copy(), True))
             else:
                 request.set_input_tensor(index, tensor(array.copy(), False))
-        outputs: list[Any] = [None] * self._count
-        for index, shape, dtype in self._shared_outputs:
-            outputs[index] = np.empty(shape, dtype)
-            request.set_output_tensor(index, tensor(outputs[index], True))
         if self._streams:
             # Only the asynchronous path hands the request to an idle stream.
             request.start_async()
             request.wait()
         else:
             self._infer(request, {}, True, False)
-        for index, output in enumerate(outputs):
-            if output is None:
-                outputs[index] = request.get_output_tensor(index).data.copy()
-        return outputs
+        return [request.get_output_tensor(index).data.copy() for index in range(self._count)]
 
 
 def _is_small(value: ValueType) -> bool:

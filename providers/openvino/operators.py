@@ -84,7 +84,26 @@ def refusal(model: Model, operation: Operation, fed: Collection[str]) -> str | N
     result = model.types[operation.writes[0]].dtype if operation.writes else None
     if result in (np.int8, np.uint8) and (op_type in _SATURATES or op_type in ("ReduceSum", "ReduceProd")):
         return "OpenVINO's 8-bit arithmetic saturates, where ONNX's wraps"
-    return too_new(operation, model.opsets, _CHECKED_OPSETS) or _known_fault(model, operation, fed)
+    return (
+        too_new(operation, model.opsets, _CHECKED_OPSETS)
+        or fatal_fault(model, operation)
+        or _known_fault(model, operation, fed)
+    )
+
+
+def fatal_fault(model: Model, operation: Operation) -> str | None:
+    """The ways in which an operation is known to end the process."""
+    if any(0 in (model.types[name].shape or ()) for name in operation.writes):
+        return "OpenVINO can divide by zero when it compiles an operation whose result is empty"
+    if operation.op_type == "Pad":
+        pads = (
+            model.constants.get(operation.inputs[1], 0)
+            if operation.inputs[1:]
+            else operation.attributes.get("pads", 0)
+        )
+        if np.any(np.less(pads, 0)):
+            return "negative pads can corrupt OpenVINO's memory"
+    return None
 
 
 def hiding_nan(model: Model) -> dict[str, str]:
@@ -121,16 +140,32 @@ def _known_fault(model: Model, operation: Operation, fed: Collection[str]) -> st
                 return "OpenVINO misaligns the causal mask after past keys"
         case "AveragePool" if get("ceil_mode") and get("count_include_pad"):
             return "OpenVINO miscounts the padding with ceil_mode"
+        case "LpPool" if get("ceil_mode"):
+            return "OpenVINO miscounts a partial window of LpPool"
+        case "AveragePool" | "LpPool" | "MaxPool" if max(get("dilations", [1])) > 1:
+            if get("ceil_mode") or get("auto_pad", "").startswith("SAME") or is_needed(1):
+                return "OpenVINO misplaces dilated windows with ceil_mode or auto_pad"
+        case "MaxPool" if get("storage_order") and is_needed(1):
+            return "OpenVINO numbers column-major indices differently"
+        case "ConvTranspose" if get("output_shape"):
+            return "OpenVINO puts an odd output_shape's extra padding on the other side"
+        case "QuantizeLinear" if _rounds_ties_wrongly(model, operation):
+            return "OpenVINO adds the zero point before rounding, so an odd one sends ties the wrong way"
+        case "Slice" if given(2) in model.constants and given(4) in model.constants:
+            if np.any((model.constants[given(2)] >= 2**31 - 1) & (model.constants[given(4)] < 0)):
+                return "OpenVINO reads a backward slice to the largest integer differently from the reference"
+        case "ReduceL1" | "ReduceL2" | "ReduceLogSum" | "ReduceLogSumExp" | "ReduceSumSquare" if get(
+            "noop_with_empty_axes"
+        ):
+            return "OpenVINO skips the whole operation where it should skip only the sum"
         case "Cast" if _is_rounding(model, operation):
             return "OpenVINO drops a cast to float16 and back"
         case "Dropout" if given(2) and np.any(model.constants.get(given(2), True)):
             return "OpenVINO has no training mode"
         case "LSTM" | "GRU" | "RNN" if given(7) or get("input_forget"):
             return "OpenVINO ignores peepholes and coupled gates"
-        case "Pad":
-            pads = model.constants.get(given(1), get("pads", 0))
-            if given(1) in fed or np.any(np.less(pads, 0)):
-                return "negative pads can corrupt OpenVINO's memory, and these may be negative"
+        case "Pad" if given(1) in fed:
+            return "negative pads can corrupt OpenVINO's memory, and these may be negative"
         case "RandomNormal" | "RandomNormalLike" | "RandomUniform" | "RandomUniformLike" if (
             get("seed") is not None
         ):
@@ -153,6 +188,15 @@ def _known_fault(model: Model, operation: Operation, fed: Collection[str]) -> st
         case name if name.startswith("Reduce") and 0 in (model.types[given(0)].shape or ()):
             return "OpenVINO reduces an empty tensor to other values"
     return None
+
+
+def _rounds_ties_wrongly(model: Model, quantize: Operation) -> bool:
+    """Between a pair of Quantize and Dequantize, a rare tie is no worse than any engine's own rounding."""
+    zero_point = quantize.inputs[2] if quantize.inputs[2:] else ""
+    readers = model.readers.get(quantize.outputs[0], ())
+    if not zero_point or (readers and all(reader.op_type == "DequantizeLinear" for reader in readers)):
+        return False
+    return zero_point not in model.constants or bool(np.any(model.constants[zero_point].astype(int) % 2))
 
 
 def _is_rounding(model: Model, cast: Operation) -> bool:

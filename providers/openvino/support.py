@@ -52,7 +52,7 @@ def _accelerator_refusal(device: Device, model: Model, operation: Operation) -> 
     for name in (*operation.reads, *operation.writes):
         if not model.types[name].is_static:
             return f"the {device.kind.upper()} needs static shapes, and {name!r} is {model.types[name]}"
-    if any(0 in model.types[name].sizes for name in operation.writes):
+    if any(0 in model.types[name].sizes for name in operation.reads if name not in model.constants):
         return f"the {device.kind.upper()} does not take empty tensors"
     return None
 

@@ -46,7 +46,8 @@ def time_operations(
             "Output",
             "reorder",
         )
-        labels = f"{information['originalLayersNames'].astype(str)} {name}" if is_work else ""
+        # A node that only prepares a MatMul's weights bears its name, and takes no time.
+        labels = f"{information['originalLayersNames'].astype(str)} {name}" if is_work and mean else ""
         sources = tuple(positions[value.get_node().get_friendly_name()] for value in layer.input_values())
         nodes.append(EngineNode(seconds, labels, sources))
     return attribute(model, nodes)

@@ -1,0 +1,127 @@
+"""Trial compiles: a crash or hang costs one candidate, and no child outlives its use."""
+
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests.providers.running import ROOT, DictionaryStore, find, install, normal, parse, start_python
+from trivium.graph.custom import CustomOperator
+from trivium.providers import registry
+from trivium.providers.interface import Device, Effort, Settings
+from trivium.providers.isolation import shutdown, supervisor, trial_compile
+
+MODEL = parse("(float[n, 32] x) => (y) { y = MatMul(x, w) }", w=normal(32, 32))
+
+
+@pytest.fixture
+def pid_file(tmp_path, monkeypatch):
+    """Installs the faulty provider, which writes the id of the process that compiles to this file."""
+    install(tmp_path, faulty="tests.providers.faulty:FaultyProvider")
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("FAULTY_PID_FILE", str(tmp_path / "pid"))
+    shutdown()
+    registry._plug_ins.cache_clear()
+    yield tmp_path / "pid"
+    shutdown()
+    registry._plug_ins.cache_clear()
+
+
+def trial(fault, model=MODEL, effort=None, timeout=60):
+    return trial_compile(
+        Device("faulty:0", "gpu", "faulty", fault), model, Settings(), effort or Effort(), timeout
+    )
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
+
+
+def is_gone(pid_file):
+    try:
+        return psutil.Process(int(pid_file.read_text())).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("abort", "last words"), ("abort in run", "crashed"), ("refuse", "it is too large")]
+)
+def test_a_failure_is_a_reason(pid_file, fault, reason):
+    assert reason in trial(fault)
+    assert is_gone(pid_file)
+
+
+def test_a_hang_is_cut_short_and_the_next_trial_is_unharmed(pid_file):
+    assert trial("none") is None
+    assert trial("hang", timeout=0.3) == "the trial compile did not finish in 0.3 s"
+    assert is_gone(pid_file)
+    assert trial("none") is None
+
+
+def test_one_worker_serves_many_trials_and_fills_the_store(pid_file):
+    store = DictionaryStore()
+    store.put("kernels", "given", b"from the parent")
+    assert trial("none") is None
+    first = pid_file.read_text()
+    assert trial("store", effort=Effort(0, store, "key")) is None
+    assert store.entries["kernels", "key"] == b"from the parent" + normal(32, 32).tobytes()
+    assert pid_file.read_text() == first
+    shutdown()
+    assert is_gone(pid_file)
+
+
+def test_an_idle_worker_ends_by_itself(pid_file, monkeypatch):
+    monkeypatch.setattr(supervisor, "_IDLE_SECONDS", 0.1)
+    assert trial("none") is None
+    assert eventually(lambda: is_gone(pid_file))
+    assert "too large" in trial("refuse")
+
+
+def test_a_worker_that_cannot_start_is_not_held_against_the_device(pid_file, monkeypatch, caplog):
+    monkeypatch.setattr(supervisor, "_BOOTSTRAP", "raise SystemExit(3)")
+    assert trial("abort") is None
+    assert "without a trial" in caplog.text
+
+
+def test_shaders_made_by_functions_reach_the_worker(pid_file):
+    operator = CustomOperator("Twice", wgsl=lambda x: f"size{x[0][0]}", workgroups=lambda x: (1,))
+    text = "(float[2] a, float[3] b) => (y, z) { y = trivium.custom.Twice(a) z = trivium.custom.Twice(b) }"
+    assert trial("shader", parse(text, custom_operators=[operator])) == "size2 size3"
+
+
+def test_the_npu_passes_even_where_made_up_inputs_do_not_suit():
+    model = parse("(int64[1] i) => (y) { y = Gather(w, i) }", w=normal(1, 4))
+    store = DictionaryStore()
+    assert trial_compile(find("openvino:npu")[0], model, Settings(), Effort(0, store, "key"), 60) is None
+    assert len(store.entries) == 1
+    shutdown()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
+@pytest.mark.parametrize("ending", ["SIGINT", "SIGKILL"])
+def test_a_script_with_no_main_guard_leaves_nothing_behind(pid_file, tmp_path, ending):
+    script, temporary = tmp_path / "script.py", tmp_path / "temporary"
+    temporary.mkdir()
+    script.write_text("""
+import signal
+from tests.providers.test_isolation import trial
+signal.signal(signal.SIGINT, signal.default_int_handler)
+print("started", flush=True)
+trial("hang", timeout=10)
+""")
+    parent = start_python(script, path=[tmp_path], TMPDIR=str(temporary))
+    try:
+        assert eventually(lambda: pid_file.exists() and pid_file.read_text())
+    finally:
+        parent.send_signal(getattr(signal, ending))
+    output, errors = parent.communicate(timeout=30)
+    assert output == "started\n" and ("KeyboardInterrupt" in errors) == (ending == "SIGINT")
+    assert eventually(lambda: is_gone(pid_file))
+    assert list(temporary.iterdir()) == []
