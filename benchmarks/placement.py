@@ -1,6 +1,6 @@
 """Runs the pipeline partitioner on placement problems in the format of msr-fiddle/dnn-partitioning.
 
-With FILE it prints that problem's stages. Without, it holds the problems in ../shared/placement-graphs against
+With FILE it prints that problem's stages. Without, it holds those in ../shared/placement-graphs against
 the optima of their authors' exact program (Tarnawski et al., NeurIPS 2020).
 """
 

@@ -30,12 +30,14 @@ def alternatives(problem: Problem, plan: Plan) -> dict[str, dict[str, float]]:
             if device == current or cost == math.inf:
                 continue
             target = mover.host(unit, device, low, high)
+            joined = () if target is None else (target,)
             launches = -units.launch[current] if alone else 0.0
             if target is None:
                 launches += units.launch[device] + (units.launch[current] if low == high else 0.0)
             elif alone and 0 < own < len(devices) - 1 and devices[own - 1] == devices[own + 1]:
                 launches -= units.launch[devices[own - 1]]
-            changes[units.ids[device]] = launches + mover.change(unit, device, target)
+                joined = (own - 1, own + 1) if target in (own - 1, own + 1) else joined
+            changes[units.ids[device]] = launches + mover.change(unit, device, joined)
         for task in units.tasks[unit]:
             result[task.name] = dict(changes)
     return result

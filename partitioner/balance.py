@@ -1,7 +1,7 @@
 """Splits a graph into pipeline stages so that the slowest is as fast as possible.
 
 Dynamic programming picks the best chain of cuts, and the worker for each stage, from a family of cuts. Where
-the family can hold every cut the answer is exact. Otherwise it is a sample, drawn again around the best chain.
+the family can hold every cut the answer is exact. Otherwise it is a sample, redrawn around the best chain.
 """
 
 from __future__ import annotations
@@ -20,12 +20,13 @@ from trivium.partitioner.loads import Loads, PipelineUnits, Rates
 from trivium.partitioner.stages import PipelineProblem, Stage
 from trivium.partitioner.wording import some
 
-_EXACT_CUTS = 1200
+_EXACT_CUTS = 2000
 _SAMPLED_CUTS = 480
-_MOST_ROUNDS = 40
-_PATIENCE = 12
-"""Rounds without a gain before the search stops."""
-_EFFORT = 40_000
+_MOST_ROUNDS = 36
+_MOST_STARTS = 6
+_PATIENCE = 4
+"""Rounds without a gain before the search starts afresh from another order."""
+_EFFORT = 16_000
 """Units times rounds."""
 _MOST_STATES = 64
 """Beyond this many combinations of unlike workers, a round tries only one order of them."""
@@ -89,29 +90,42 @@ class _Search:
         if every is not None and self.any_order:
             return self._solve(every, None, 1)
         sampler = CutSampler(units, self.rates)
-        cuts = every or sampler.along(sampler.order(0), max(_SAMPLED_CUTS, 8 * self.seats))
-        if self.problem.use_all:
-            order = sampler.order(0)
-            cuts += list(itertools.accumulate(1 << unit for unit in order[: self.seats]))
-        best = self._solve(cuts, None, _EVENNESS)
-        idle = 0
-        for index in range(min(max(_EFFORT // units.count, 6), _MOST_ROUNDS)):
-            cuts = every or self._sample(sampler, best, index)
-            chain = self._solve(cuts, best, _EVENNESS)
-            gained = chain.score[0] < best.score[0] * (1 - 1e-4) or chain.score[1] < best.score[1] * 0.99
-            best, idle = chain, 0 if gained else idle + 1
-            if idle == _PATIENCE:
-                break
-        return self._solve(cuts, best, 1)
+        rounds = min(max(_EFFORT // units.count, 6), _MOST_ROUNDS)
+        found: list[_Chain] = []
+        while rounds > 0 and len(found) < _MOST_STARTS:
+            order = sampler.order(len(found))
+            cuts = every or sampler.along(order, max(_SAMPLED_CUTS, 8 * self.seats))
+            if self.problem.use_all:
+                cuts = [*cuts, *itertools.accumulate(1 << unit for unit in order[: self.seats])]
+            best, idle, index = self._solve(cuts, None, _EVENNESS), 0, len(found)
+            while rounds > 0 and idle < _PATIENCE:
+                chain = self._solve(every or self._sample(sampler, best, index), best, _EVENNESS)
+                gained = chain.score[0] < best.score[0] * (1 - 1e-4) or chain.score[1] < best.score[1] * 0.99
+                best, idle, index, rounds = chain, 0 if gained else idle + 1, index + 1, rounds - 1
+            found.append(best)
+        # Stages from different starts may combine, and the least total load makes the shortest latency.
+        pooled = every or [cut for chain in found for cut in chain.cuts]
+        return self._solve(pooled, min(found, key=lambda chain: chain.score), 1)
 
     def _sample(self, sampler: CutSampler, best: _Chain, index: int) -> list[int]:
         """By turns, cuts from all over the graph and cuts close to the best chain's."""
         inner = best.cuts[1:-1]
         wide = _SAMPLED_CUTS * 3 // 4 if index % 2 == 0 or not inner else _SAMPLED_CUTS // 4
-        cuts = sampler.along(sampler.order(index // 2 + 1, inner if index % 2 else ()), wide)
-        for cut in inner:
-            cuts += sampler.near(cut, max((_SAMPLED_CUTS - len(cuts[:wide])) // len(inner), 4))
-        return cuts
+        cuts: set[int] = set()
+        for extra in range(max(2 * wide // self.units.count, 1)):
+            if len(cuts) < wide:
+                order = sampler.order(index // 2 + 1 + extra, inner if index % 2 else ())
+                cuts.update(sampler.along(order, wide))
+        spare = _SAMPLED_CUTS - min(len(cuts), wide)
+        for place, cut in enumerate(inner):
+            quota = len(cuts) + max(spare // len(inner), 4)
+            for moved in sampler.near(cut, quota - len(cuts)):
+                # A unit may jump several stages, and then the cuts on its way must follow.
+                cuts.update(other & moved for other in inner[:place])
+                cuts.update(other | moved for other in (moved, *inner[place + 1 :]))
+                if len(cuts) >= quota:
+                    break
+        return list(cuts)
 
     def _solve(self, family: Sequence[int], known: _Chain | None, power: int) -> _Chain:
         """The chain with the least largest load and, among those, the least sum of loads to a power."""
@@ -121,14 +135,15 @@ class _Search:
         tables = [
             np.minimum.reduce([loads.of(self.rates[worker]) for worker in seats[0]]) for seats in self.classes
         ]
-        bound = max(known.loads) * (1 + 1e-9) if known else math.inf
+        rounding = self.forbidden * 1e-12
+        bound = max(known.loads) + rounding if known else math.inf
         found: list[_Chain] = []
         for steps in self._lattices(known):
             pairs = [_Pairs(table, bound) for table in tables]
             slowest = min(values[-1] for values in self._finals(_reach(steps, pairs, np.maximum)))
             if slowest == math.inf:
                 continue
-            bound = slowest * (1 + 1e-12)
+            bound = slowest + rounding
             pairs = [_Pairs(table, bound) for table in tables]
             for each in pairs:
                 # The constant makes fewer stages win a tie.

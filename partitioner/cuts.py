@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -35,12 +35,16 @@ class CutSampler:
     def __init__(self, units: PipelineUnits, rates: Sequence[Rates]) -> None:
         self._units = units
         self._random = random.Random(0)
+        edges = [(unit, other) for unit, others in enumerate(units.successors) for other in others]
+        self._edges = np.array(edges, int).reshape(-1, 2)
+        self._ends = [
+            unit for unit in range(units.count) if not units.successors[unit] or not units.predecessors[unit]
+        ]
         self._price = np.mean([each.receive + each.send for each in rates], 0)
         parts = [np.mean([each.compute for each in rates], 0), np.ones(units.count)]
         if any(each.memory is not None for each in rates):
             parts.append(units.weights)
-        self._progress = sum(part / part.sum() for part in parts if part.any())
-        self._progress = self._progress / np.sum(self._progress)
+        self._progress = np.mean([part / part.sum() for part in parts if part.any()], 0)
         # A change in what a worker can run may force a cut, so such places are always proposed.
         self._support = np.unique([each.refused for each in rates], axis=1, return_inverse=True)[1].ravel()
 
@@ -91,20 +95,16 @@ class CutSampler:
                 cuts.append(cut)
         return cuts
 
-    def near(self, cut: int, count: int) -> list[int]:
-        """Up to `count` cuts from short random walks that start at `cut`."""
+    def near(self, cut: int, count: int) -> Iterator[int]:
+        """The cuts along `count` short random walks that start at `cut`."""
         units, draw = self._units, self._random
-        start = units.membership([cut])[:, 0].tolist()
+        member = units.membership([cut])[:, 0]
+        start = member.tolist()
         onward, back = units.successors, units.predecessors
-        bordering, loose = [], []
-        for unit, inside in enumerate(start):
-            blocking, across = (onward[unit], back[unit]) if inside else (back[unit], onward[unit])
-            if any(start[other] != inside for other in blocking):
-                bordering.append(unit)
-            elif not blocking and (not across or draw.random() < 0.1):
-                loose.append(unit)
-        frontier = bordering + loose
-        found: dict[int, None] = {}
+        bordering = np.unique(self._edges[member[self._edges[:, 0]] != member[self._edges[:, 1]]]).tolist()
+        # Sources and sinks can move without bordering on anything.
+        loose = [unit for unit in self._ends if not (onward[unit] if start[unit] else back[unit])]
+        frontier = bordering + draw.sample(loose, min(len(loose), 1 + len(bordering) // 2))
         for _ in range(count if frontier else 0):
             inside, walked = list(start), cut
             unit = draw.choice(frontier)
@@ -118,9 +118,6 @@ class CutSampler:
                         inside[other] = not was
                         walked ^= 1 << other
                         stack.extend(onward[other] if was else back[other])
-                found[walked] = None
+                yield walked
                 further = [other for other in (back[unit] if was else onward[unit]) if inside[other] == was]
                 unit = draw.choice(further if further and draw.random() < 0.75 else frontier)
-            if len(found) >= count:
-                break
-        return list(found)[:count]

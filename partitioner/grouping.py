@@ -134,7 +134,7 @@ def _exact(
 
 
 def _reunite(units: Units, layout: Layout, labels: Sequence[int]) -> Layout:
-    """Bring together each profitable region that was spread over subgraphs of its device, where order allows."""
+    """Where order allows, gather each profitable region that is spread over subgraphs of its device."""
     if not units.fusions:
         return layout
     subgraph = list(layout.subgraph)

@@ -1,8 +1,8 @@
 """The load of every stage that a family of cuts allows, for all pairs of cuts at once.
 
 A cut is a set of units that holds all that its members need, written as a bit mask. A stage is the difference
-of two nested cuts. Each term of its load is a sum of products of a fact about one cut and a fact about the
-other, so the loads of all pairs are a few matrix products.
+of two nested cuts. Each term of its load sums over the facts that hold for one cut and not for the other, such
+as "this tensor crosses it", so the loads of all pairs are a few matrix operations.
 """
 
 from __future__ import annotations
@@ -17,6 +17,9 @@ import numpy as np
 from trivium.partitioner.memory import working_set
 from trivium.partitioner.ordering import contract, reverse
 from trivium.partitioner.stages import PipelineProblem, Worker
+
+_SPARSE = 128
+"""A fact that holds for no more cuts than this is handled pair by pair."""
 
 
 class Uses:
@@ -118,9 +121,7 @@ class Loads:
     def __init__(self, units: PipelineUnits, cuts: Sequence[int], forbidden: float) -> None:
         self._units, self._forbidden = units, forbidden
         self._member = member = units.membership(cuts)
-        self._dense = member.astype(np.float32)
-        self._nested = self._dense.T @ (1 - self._dense) == 0
-        np.fill_diagonal(self._nested, False)
+        self._nested = _nested(member)
         self._read = units.tensors.inside(member)
         self._written = member[units.writer] | (units.writer < 0)[:, None]
         self._copies: dict[tuple[bytes, bytes], np.ndarray] = {}
@@ -143,8 +144,7 @@ class Loads:
         if key not in self._copies:
             tensors = self._units.tensors
             leaving = self._written & (self._read < tensors.counts[:, None])
-            sent = np.flatnonzero(leaving.any(1) & (rates.send > 0))
-            sending = (~self._written[sent] * rates.send[sent, None]).T @ leaving[sent].astype(float)
+            sending = _only_in_first(leaving, rates.send).T
             self._copies[key] = sending + _first_uses(tensors, self._read, self._written, rates.receive)
         return self._copies[key]
 
@@ -157,7 +157,7 @@ class Loads:
         return weights + self._largest_working_set()
 
     def _largest_working_set(self) -> np.ndarray:
-        """Bisects, for all stages at once, for the first size in falling order that the stage has a unit of."""
+        """Bisects, for all stages at once, for the largest size of which the stage has a unit."""
         working = self._units.working
         falling = np.argsort(-working, kind="stable")
         sizes, counts = zip(*Counter(working[falling].tolist()).items(), strict=True)
@@ -176,10 +176,35 @@ class Loads:
 def _first_uses(uses: Uses, inside: np.ndarray, available: np.ndarray, amounts: np.ndarray) -> np.ndarray:
     """The total amount of the things that are available at a stage's start and that the stage uses.
 
-    A stage uses a thing if, for some k, its start holds exactly k of the users and its end holds more.
+    A stage uses a thing if, for some k, its start holds exactly k of the users and its end does not.
     """
     rank = (np.arange(len(uses.thing)) - uses.starts[uses.thing])[:, None]
-    held = inside[uses.thing]
-    start = available[uses.thing] & (held == rank)
-    kept = np.flatnonzero(start.any(1) & (amounts[uses.thing] > 0))
-    return (start[kept] * amounts[uses.thing[kept], None]).T @ (held[kept] > rank[kept]).astype(float)
+    start = available[uses.thing] & (inside[uses.thing] == rank)
+    return _only_in_first(start, amounts[uses.thing])
+
+
+def _only_in_first(facts: np.ndarray, amounts: np.ndarray) -> np.ndarray:
+    """For each pair of cuts, the total amount of the facts that hold for the first and not for the second."""
+    size = facts.shape[1]
+    counts = facts.sum(1) * (amounts > 0)
+    both = np.zeros((size, size))
+    # Most tensors cross few cuts, and listing those pairs is far quicker than a dense product.
+    for count in np.unique(counts[(counts > 0) & (counts <= _SPARSE)]):
+        rows = np.flatnonzero(counts == count)
+        cuts = np.nonzero(facts[rows])[1].reshape(len(rows), count)
+        pairs = cuts[:, :, None] * size + cuts[:, None, :]
+        np.add.at(both.reshape(-1), pairs.ravel(), np.repeat(amounts[rows], count * count))
+    if (dense := counts > _SPARSE).any():
+        both += (facts[dense] * amounts[dense, None]).T @ facts[dense].astype(float)
+    return np.maximum(both.diagonal()[:, None] - both, 0)
+
+
+def _nested(member: np.ndarray) -> np.ndarray:
+    """Whether each cut lies strictly inside each other one."""
+    packed = np.packbits(member, axis=0)
+    words = np.ascontiguousarray(np.pad(packed, ((0, -len(packed) % 8), (0, 0))).T).view(np.uint64)
+    outside = np.eye(member.shape[1], dtype=bool)
+    for word in np.ascontiguousarray(words.T):
+        kinds, kind = np.unique(word, return_inverse=True)
+        outside |= (kinds[:, None] & ~kinds != 0)[:, kind][kind]
+    return ~outside

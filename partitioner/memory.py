@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -66,6 +65,13 @@ class Memory:
         ledger = Ledger(self)
         return all(ledger.add(unit, device) for unit, device in enumerate(placement))
 
+    def free(self, placement: Sequence[int]) -> list[int]:
+        """The bytes left in each pool by a placement that fits."""
+        ledger = Ledger(self)
+        for unit, device in enumerate(placement):
+            ledger.add(unit, device)
+        return ledger.free()
+
     def pack(self, choices: Sequence[Sequence[int]]) -> list[int]:
         """Any placement that fits, given each unit's devices in order of preference."""
         placement = [devices[0] for devices in choices]
@@ -109,27 +115,6 @@ class Memory:
             "Allow another device, remove a pin, or use smaller inputs."
         )
 
-    def prices(self) -> list[float]:
-        """Seconds that a byte of each pool is worth: the gain per byte of the first unit that does not fit."""
-        prices: list[float] = []
-        for pool in self.pools:
-            others = [device for device in range(len(self.pool_of)) if device not in pool.devices]
-            offers: list[tuple[float, float]] = []
-            for unit, costs in enumerate(self.units.costs):
-                size = sum(self.nbytes.get(name, 0) / self.users[name] for name in self.weights[unit])
-                elsewhere = min((costs[device] for device in others), default=math.inf)
-                gain = elsewhere - min(costs[device] for device in pool.devices)
-                if size and gain > 0:
-                    offers.append((gain / size, size))
-            free, price = float(pool.limit), 0.0
-            for worth, size in sorted(offers, reverse=True):
-                free -= size
-                if free < 0 and worth < math.inf:
-                    price = worth
-                    break
-            prices.append(price)
-        return prices
-
 
 class Ledger:
     """What the pools hold as units come and go."""
@@ -157,6 +142,10 @@ class Ledger:
         self._working[pool][memory.working[unit]] += 1
         self._used[pool], self._largest[pool] = used, largest
         return True
+
+    def free(self) -> list[int]:
+        held = zip(self._memory.pools, self._used, self._largest, strict=True)
+        return [pool.limit - used - largest for pool, used, largest in held]
 
     def remove(self, unit: int, device: int) -> None:
         memory = self._memory

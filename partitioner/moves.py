@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
+from collections.abc import Sequence
 
 from trivium.partitioner.memory import Ledger, Memory
 from trivium.partitioner.units import Layout, Units, compact
@@ -59,8 +60,8 @@ class Mover:
                     return rest
         return own[first]
 
-    def change(self, unit: int, device: int, target: int | None) -> float:
-        """The change in compute, region timings and copies if the unit joined `target`, or stood alone."""
+    def change(self, unit: int, device: int, joined: Sequence[int]) -> float:
+        """The change in compute, region timings and copies if the unit formed one subgraph with `joined`."""
         units = self.units
         current, own = self.placement[unit], self.subgraph[unit]
         seconds = units.costs[unit][device] - units.costs[unit][current]
@@ -68,9 +69,7 @@ class Mover:
             fusion, spread = units.fusions[index], self.spread[index]
             if fusion.device == current and spread[own] == len(fusion.units):
                 seconds -= fusion.change
-            elif (
-                fusion.device == device and (0 if target is None else spread[target]) == len(fusion.units) - 1
-            ):
+            elif fusion.device == device and sum(spread[each] for each in joined) == len(fusion.units) - 1:
                 seconds += fusion.change
         old, new = units.space[current], units.space[device]
         if old == new:
@@ -126,7 +125,7 @@ def polish(units: Units, memory: Memory, layout: Layout) -> Layout:
         for device, cost in enumerate(units.costs[unit]):
             target = mover.host(unit, device, low, high) if cost < math.inf and device != current else None
             if target is not None and mover.sizes[target]:
-                offers.append((mover.change(unit, device, target) - freed, device, target))
+                offers.append((mover.change(unit, device, (target,)) - freed, device, target))
         for change, device, target in sorted(offers):
             if change > -1e-15:
                 break

@@ -37,7 +37,7 @@ def sort_by(successors: Edges, rank: Sequence[float]) -> list[int]:
 
 
 def depth_first(predecessors: Edges, rank: Sequence[float]) -> list[int]:
-    """Put each node straight after what it needs, lowest rank first, which keeps every branch in one piece."""
+    """Put each node straight after what it needs, lowest rank first, which keeps branches in one piece."""
     needed = {neighbour for neighbours in predecessors for neighbour in neighbours}
     key = rank.__getitem__
     stack = sorted((node for node in range(len(predecessors)) if node not in needed), key=key, reverse=True)

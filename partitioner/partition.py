@@ -13,6 +13,7 @@ from trivium.partitioner.memory import Ledger, Memory
 from trivium.partitioner.moves import polish
 from trivium.partitioner.ordering import depth_first, sort_by
 from trivium.partitioner.plan import Plan
+from trivium.partitioner.pricing import price_range
 from trivium.partitioner.problem import Problem
 from trivium.partitioner.sweep import Strategy, sweep
 from trivium.partitioner.units import Layout, Units
@@ -20,9 +21,11 @@ from trivium.partitioner.wording import some
 
 _EFFORT = 4000
 """Units swept in all. It stands in for a clock, so that the same problem always gets the same plan."""
-_MOST_ROUNDS = 16
+_MOST_ROUNDS = 32
+_NEGLIGIBLE = 0.02
+"""A share of the cost that is not worth another sweep of a large graph."""
 _LAUNCH_SHARES = (1.0, 0.3, 1.0, 0.0, 1.0, 0.6)
-_PRICE_FACTORS = (0.97, 1.3, 0.6, 2.0, 0.0)
+_PRICE_FACTORS = (0.9, 1.2, 0.5, 0.0, 0.75)
 
 
 def partition(problem: Problem) -> Plan:
@@ -83,6 +86,7 @@ class _Search:
         self.layout = Layout([], [])
         self.cost = math.inf
         self._random = random.Random(0)
+        self._seen: set[tuple[int, ...]] = set()
         self._most_saved = sum(change for change in units.timings.changes if change < 0)
 
     def offer(self, placement: Sequence[int]) -> None:
@@ -96,40 +100,76 @@ class _Search:
             self.layout, self.cost = layout, cost
 
     def improve(self) -> None:
-        units, memory = self.units, self.memory
-        rounds = min(max(_EFFORT // units.count, 3 if memory.pools else 1), _MOST_ROUNDS)
-        width = min(max(_EFFORT // units.count // 2, 2), 8)
-        levels = min(max(_EFFORT // units.count // 2, 2), 12) if memory.pools else 1
-        prices = memory.prices()
-        seen: set[tuple[int, ...]] = set()
+        """Sweep in one order after another. Small problems get many wide sweeps, and large ones one."""
+        share = _EFFORT // self.units.count
+        rounds, width = min(max(share, 1), _MOST_ROUNDS), min(max(share // 2, 2), 8)
+        plain = self.layout
+        prices: tuple[float, ...] = ()
+        levels = 1
+        if self.memory.pools:
+            width, levels = max(width // 3, 1), min(max(share // 2, 2), 16)
+            prices = self._fill_memory(width)
+            rounds -= 1
         guide = self.layout
         for index in range(rounds):
+            launch_share = _LAUNCH_SHARES[index % len(_LAUNCH_SHARES)] if rounds > 3 else 1.0
             factor = _PRICE_FACTORS[index % len(_PRICE_FACTORS)]
-            strategy = Strategy(
-                max(width // 3, 1) if memory.pools else width,
-                _LAUNCH_SHARES[index % len(_LAUNCH_SHARES)] if rounds > 3 else 1.0,
-                levels,
-                tuple(price * factor for price in prices),
+            strategy = Strategy(width, launch_share, levels, tuple(price * factor for price in prices))
+            layout = sweep(
+                self.units, self.memory, self._order(index, guide), self.layout.placement, strategy
             )
-            layout = sweep(units, memory, self._order(index, guide), self.layout.placement, strategy)
-            guide = self.layout
-            if layout is None or tuple(layout.placement) in seen:
-                continue
-            seen.add(tuple(layout.placement))
             layout = self._refine(layout)
             # A sweep with cheap launches shows which units belong together; the next one prices them fully.
-            guide = layout if strategy.launch_share < 1 else self.layout
+            guide = layout if layout is not None and launch_share < 1 else self.layout
+        if self.layout is plain:
+            self._polish(plain)
 
-    def _refine(self, layout: Layout) -> Layout:
+    def _fill_memory(self, width: int) -> tuple[float, ...]:
+        """Place what is clearly worth its room, then whatever else fits around that. Returns the prices."""
+        units, memory = self.units, self.memory
+        low, high = price_range(units, memory)
+        order = self._order(0, self.layout)
+        known = self.layout.placement
+        for factor in (1.0, 1.5, 3.0):
+            before, prices = self.cost, tuple(price * factor for price in high)
+            layout = sweep(units, memory, order, known, Strategy(width, prices=prices))
+            self._refine(layout)
+            if layout is None or (factor > 1 and self.cost == before):
+                break
+            known = layout.placement
+            # A pool that filled up may have turned away better units, so its price was too low.
+            if all(
+                free > pool.limit / 200 for free, pool in zip(memory.free(known), memory.pools, strict=True)
+            ):
+                break
+        for factor in (0.95, 0.5, 0.0):
+            stake = sum(price * free for price, free in zip(high, memory.free(known), strict=True))
+            if stake <= _NEGLIGIBLE * self.cost * min(units.count / _EFFORT, 1):
+                break
+            prices = tuple(price * factor for price in low)
+            layout = sweep(units, memory, order, known, Strategy(width, prices=prices, keep_room=True))
+            self._refine(layout)
+            known = known if layout is None else layout.placement
+            if not any(prices):
+                break
+        return high
+
+    def _refine(self, layout: Layout | None) -> Layout | None:
+        """Regroup and polish what a sweep found, unless it found nothing new."""
+        if layout is None or tuple(layout.placement) in self._seen:
+            return None
+        self._seen.add(tuple(layout.placement))
+        return self._polish(self._regroup(layout))
+
+    def _regroup(self, layout: Layout) -> Layout:
         units = self.units
         layout = min(group(units, layout.placement), layout, key=units.grouping_cost)
         self._keep(layout, units.placement_cost(layout.placement))
-        polished = polish(units, self.memory, layout)
-        if polished.placement == layout.placement:
-            return layout
-        polished = min(group(units, polished.placement), polished, key=units.grouping_cost)
-        self._keep(polished, units.placement_cost(polished.placement))
-        return polished
+        return layout
+
+    def _polish(self, layout: Layout) -> Layout:
+        polished = polish(self.units, self.memory, layout)
+        return layout if polished.placement == layout.placement else self._regroup(polished)
 
     def _order(self, index: int, guide: Layout) -> list[int]:
         """An order to sweep in. Most keep the guide's subgraphs whole, so that the sweep can match it."""
@@ -145,8 +185,12 @@ class _Search:
             order = depth_first(units.successors, rank)[::-1]
         if index % 4 == 3:
             return order
-        # Units that could run in another subgraph of their device are given the chance to.
+        # A few units are set beside another subgraph, so that the sweep may make them part of it.
+        strays = draw() * min(0.4, 8 / units.count + 0.02)
         position = [0.0] * units.count
         for place, unit in enumerate(order):
-            position[unit] = guide.subgraph[unit] + place / units.count
-        return sort_by(units.successors, position)
+            subgraph = guide.subgraph[unit] if draw() > strays else self._random.randrange(len(guide.devices))
+            position[unit] = subgraph + place / units.count
+        if draw() < 0.5:
+            return sort_by(units.successors, position)
+        return sort_by(units.predecessors, [-each for each in position])[::-1]

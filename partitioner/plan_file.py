@@ -193,7 +193,8 @@ def _restore(record: _PlanRecord, source: FilePath | None) -> SavedPlan:
             place = f"subgraphs[{index}].operations[{position}]"
             if name in places:
                 raise _FORMAT.error(
-                    f"operation {name!r} is listed twice, in fields {places[name]!r} and {place!r}. Remove one.",
+                    f"operation {name!r} is listed twice, in fields {places[name]!r} and {place!r}. "
+                    "Remove one.",
                     source,
                 )
             places[name] = place

@@ -2,8 +2,8 @@
 
 A state holds all that the future depends on, as bits of one integer: the device of the open subgraph, the
 spaces that hold each live tensor, the regions still unbroken, the shared weights on each device and, roughly,
-how full the memory is. Every change of device is a launch. With enough states, and memory to spare, the result
-is the best plan whose subgraphs are runs of that order.
+how full the memory is. Every change of device is a launch. With enough states, and memory to spare, the
+result is the best plan whose subgraphs are runs of that order.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import Any
 from trivium.partitioner.memory import Memory
 from trivium.partitioner.units import Layout, Units
 
-_TRACKED_BITS = 2048
+_TRACKED_BITS = 256
 """Beyond this, tensors are priced against the known plan instead, so that a step's time stays bounded."""
 
 _Usage = tuple[tuple[int, int], ...]
@@ -38,6 +38,8 @@ class Strategy:
     """How many degrees of memory use are kept apart."""
     prices: tuple[float, ...] = ()
     """Seconds charged for a byte of each pool, so that early units leave room for more valuable ones."""
+    keep_room: bool = False
+    """Whether to leave room for the weights that the known placement has further on in each pool."""
 
 
 def sweep(
@@ -80,20 +82,30 @@ class _Sweep:
         self.spaces = len(units.spaces)
         self.all_spaces = (1 << self.spaces) - 1
         self.launch = [seconds * strategy.launch_share for seconds in units.launch]
+        self.worth = dict(enumerate(self.launch))
+        """The most that each bit can save later."""
+        self.copy_bounds: dict[int, list[float]] = {}
         self.tensor_shift: dict[int, int] = {}
         self.unread = [len(readers) for readers in units.readers]
         self.region_shift: dict[int, int] = {}
-        self.region_bits = 0
+        self.region_bits = self.penalty_bits = 0
         self.unplaced = [len(fusion.units) for fusion in units.fusions]
         self.weight_shift: dict[str, int] = {}
         self.unused = Counter(memory.users)
         self.retired: list[tuple[int, int]] = []
         """Fields that the current unit is the last to need."""
         self.reserved: set[tuple[int, str]] = set()
+        self.limits = [pool.limit for pool in memory.pools]
 
     def run(self) -> Layout | None:
         beam: dict[int, _Entry] = {0: (0.0, None, self._reserve())}
+        promised = self._promised() if self.strategy.keep_room else {}
+        for pool, nbytes in promised.values():
+            self.limits[pool] -= nbytes
         for unit in self.order:
+            if unit in promised:
+                pool, nbytes = promised[unit]
+                self.limits[pool] += nbytes
             beam = self._step(unit, beam)
             if not beam:
                 return None
@@ -113,7 +125,7 @@ class _Sweep:
         return Layout([len(runs) - index for index in from_end], runs[::-1])
 
     def _reserve(self) -> _Usage:
-        """Count from the start the units that have only one pool to go to, so that nothing crowds them out."""
+        """Count from the start the units that have only one pool to go to, so nothing crowds them out."""
         memory = self.memory
         usage = [(0, 0)] * len(memory.pools)
         for unit, costs in enumerate(self.units.costs if memory.pools else ()):
@@ -128,6 +140,18 @@ class _Sweep:
                     used += memory.nbytes.get(name, 0)
             usage[pool] = used, max(largest, memory.working[unit])
         return tuple(usage)
+
+    def _promised(self) -> dict[int, tuple[int, int]]:
+        """For each unit that the known placement has in a pool, that pool and the bytes that it adds."""
+        memory, counted = self.memory, set(self.reserved)
+        promised: dict[int, tuple[int, int]] = {}
+        for unit in self.order:
+            device = self.known[unit]
+            if memory.pool_of[device] >= 0:
+                new = {(device, name) for name in memory.weights[unit]} - counted
+                counted |= new
+                promised[unit] = memory.pool_of[device], sum(memory.nbytes.get(name, 0) for _, name in new)
+        return promised
 
     def _step(self, unit: int, beam: dict[int, _Entry]) -> dict[int, _Entry]:
         options = [(device, cost, 1 << device) for device, cost in enumerate(self.units.costs[unit])]
@@ -176,21 +200,45 @@ class _Sweep:
                 if rival is None or total < rival[0]:
                     after[new] = total, (device, trail), used
         self.region_bits &= keep
+        self.penalty_bits &= keep
         return self._prune(after)
 
     def _prune(self, states: dict[int, _Entry]) -> dict[int, _Entry]:
-        width = self.strategy.width
-        if len(states) <= width:
+        """Drop each state that the cheapest could overtake by paying for all that it lacks, then keep the
+        cheapest few of each sort. Free memory has no such price, so levels of it turn the first rule off."""
+        if len(states) <= 1:
             return states
+        width, worth = self.strategy.width, self.worth
         apart = self.device_bits | self.level_bits | self.region_bits
+        comparable = self.strategy.levels == 1
         taken: dict[int, int] = {}
         kept: dict[int, _Entry] = {}
-        for _, state in sorted([(entry[0], state) for state, entry in states.items()]):
+        ranked = sorted([(entry[0], state) for state, entry in states.items()])
+        least, leader = ranked[0]
+        for cost, state in ranked:
             count = taken.get(state & apart, 0)
-            if count < width:
-                taken[state & apart] = count + 1
-                kept[state] = states[state]
+            if count == width:
+                continue
+            if comparable and leader != state and not leader & ~state & self.penalty_bits:
+                bound, lacking = least, state & ~leader
+                while lacking and bound <= cost:
+                    bit = lacking.bit_length() - 1
+                    bound += worth[bit]
+                    lacking ^= 1 << bit
+                if bound <= cost:
+                    continue
+            taken[state & apart] = count + 1
+            kept[state] = states[state]
         return kept
+
+    def _take_tensor_field(self, tensor: int) -> int:
+        nbytes = self.units.nbytes[tensor]
+        if nbytes not in self.copy_bounds:
+            download = max(link.cost(nbytes) for link in self.units.downloads)
+            self.copy_bounds[nbytes] = [download + link.cost(nbytes) for link in self.units.uploads]
+        shift = self.tensor_shift[tensor] = self.fields.take(self.spaces)
+        self.worth.update(enumerate(self.copy_bounds[nbytes], shift))
+        return shift
 
     def _moves(self, state: int, options: list[_Move], reads: list[tuple[int, int]]) -> list[_Move]:
         units = self.units
@@ -218,8 +266,8 @@ class _Sweep:
         for tensor in units.reads[unit]:
             untouched = self.unread[tensor] == len(units.readers[tensor])
             if units.writer[tensor] < 0 and untouched and self.fields.has_room(self.spaces):
-                shifts[tensor] = self.fields.take(self.spaces)
-                arriving |= _holders(units.origin[tensor], units.wanted[tensor]) << shifts[tensor]
+                shift = self._take_tensor_field(tensor)
+                arriving |= _holders(units.origin[tensor], units.wanted[tensor]) << shift
             self.unread[tensor] -= 1
             if tensor in shifts:
                 reads.append((tensor, shifts[tensor]))
@@ -234,7 +282,7 @@ class _Sweep:
         for tensor in units.writes[unit]:
             needed = units.wanted[tensor]
             if self.unread[tensor] and self.fields.has_room(self.spaces):
-                shift = shifts[tensor] = self.fields.take(self.spaces)
+                shift = self._take_tensor_field(tensor)
                 options = [
                     (device, cost, bits | _holders(space[device], needed) << shift)
                     for device, cost, bits in options
@@ -262,6 +310,8 @@ class _Sweep:
                 shifts[index] = self.fields.take(1)
                 begun[fusions[index].device] |= 1 << shifts[index]
                 self.region_bits |= 1 << shifts[index]
+                self.penalty_bits |= (fusions[index].change > 0) << shifts[index]
+                self.worth[shifts[index]] = max(-fusions[index].change, 0.0)
             self.unplaced[index] -= 1
             if not self.unplaced[index]:
                 ending.append(index)
@@ -284,6 +334,7 @@ class _Sweep:
             self.unused[name] -= 1
             if self.unused[name] and name not in self.weight_shift and self.fields.has_room(devices):
                 self.weight_shift[name] = self.fields.take(devices)
+                self.worth.update(enumerate([math.inf] * devices, self.weight_shift[name]))
             shift = self.weight_shift.get(name)
             for device, demand in enumerate(demands):
                 if demand is not None and (device, name) not in self.reserved:
@@ -306,12 +357,14 @@ class _Sweep:
         if not added and working <= largest:
             return state, usage, 0.0
         used, largest = used + added, max(largest, working)
-        if used + largest > pools[pool].limit:
+        if used + largest > self.limits[pool]:
             return None
         usage = (*usage[:pool], (used, largest), *usage[pool + 1 :])
-        fullness = sum(sum(held) / (own.limit + 1) for held, own in zip(usage, pools, strict=True))
-        level = int(fullness / len(pools) * self.strategy.levels)
-        return state & ~self.level_bits | level << self.level_shift, usage, added * self.strategy.prices[pool]
+        if self.strategy.levels > 1:
+            fullness = sum(sum(held) / (own.limit + 1) for held, own in zip(usage, pools, strict=True))
+            level = int(fullness / len(pools) * self.strategy.levels)
+            state = state & ~self.level_bits | level << self.level_shift
+        return state, usage, added * self.strategy.prices[pool]
 
 
 def _holders(source: int, wanted: int) -> int:

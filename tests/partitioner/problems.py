@@ -77,7 +77,7 @@ def random_problem(seed, size=None, *, memory=None, regions=None, ties=False):
             members = tasks[start : start + draw.randint(2, 4)]
             start += len(members) + draw.randrange(3)
             if all(device.id in member.costs for member in members):
-                seconds = sum(member.costs[device.id] for member in members) * draw.uniform(0.4, 1.1)
+                seconds = sum(member.costs[device.id] for member in members) * draw.uniform(0.4, 1.0)
                 timed.append(Region(device.id, tuple(member.name for member in members), seconds))
     spaces = list(dict.fromkeys(device.space for device in devices))
     read = {name for task in tasks for name in task.reads}
