@@ -94,6 +94,11 @@ class Compiler:
         self._compiled[identity] = executable
         return executable
 
+    def remember(self, program: Program) -> None:
+        """Let each engine store what would make the next process's compile of this program faster."""
+        for subgraph, executable in zip(program.plan.subgraphs, program.executables, strict=True):
+            executable.remember(self._store, fingerprint(piece_of(program.model, subgraph)))
+
     def _devices(self, plan: Plan) -> list[Device]:
         return list(dict.fromkeys((*self._homes, *(subgraph.device for subgraph in plan.subgraphs))))
 

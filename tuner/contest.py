@@ -76,6 +76,16 @@ class Contest:
         """Seconds left for new candidates."""
         return max(0.0, self.budget.remaining - min(_FINAL_SHARE * self.budget.seconds, _LONGEST_FINAL))
 
+    def obstacle(self, instance: Instance) -> str | None:
+        """Why no more candidates can be tried now, if that is so."""
+        import psutil
+
+        if self.spare == 0:
+            return "the budget was spent"
+        if psutil.virtual_memory().available < 4 * instance.model.weight_bytes:
+            return "there is too little memory to hold it beside the leader"
+        return None
+
     def is_new(self, instance: Instance, plan: Plan) -> bool:
         return _identity(instance, plan) not in self._seen
 
@@ -88,6 +98,9 @@ class Contest:
         """Compile a plan and check it. A device is barred from what it cannot compile."""
         self._seen.add(_identity(instance, plan))
         entry = self._record(label, plan)
+        if check:
+            # The reference's memory is free again before the candidate takes its own.
+            self.verifier.prepare()
         self.budget.announce(f"compiling {label}")
         try:
             program = self.compiler.program(instance, plan, self.spare / (4 if self.finalists else 2))

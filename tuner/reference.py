@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from trivium.graph.errors import DeviceError, UnsupportedError
+from trivium.graph.extract import extract
 from trivium.graph.model import Model
 from trivium.partitioner.assemble import assemble
 from trivium.providers.interface import Device, Settings
@@ -16,7 +18,11 @@ from trivium.tuner.faults import uncompilable
 from trivium.tuner.instance import Instance
 from trivium.tuner.inventory import Inventory
 from trivium.tuner.samples import Feed
+from trivium.tuner.segments import split
 from trivium.tuner.support import Support
+
+_PIECE_BYTES = 512 << 20
+"""While it loads, an engine holds weights about three times over."""
 
 
 class Reference:
@@ -28,11 +34,28 @@ class Reference:
         """Operations that neither the reference nor the last resort runs, so nothing can check them."""
 
     def evaluate(self, model: Model, feeds: Sequence[Feed]) -> list[Feed]:
-        """Each feed with the model's outputs added."""
-        program = self.program(model)
+        """Each feed with the model's outputs added. A large model is run a piece at a time."""
+        pieces, count = [model], math.ceil(model.weight_bytes / _PIECE_BYTES)
+        if count > 2:
+            weights = {
+                operation.name: sum(
+                    model.constants[n].nbytes for n in operation.reads if n in model.constants
+                )
+                for operation in model.operations
+            }
+            pieces = [
+                extract(model, names)
+                for names in split(Instance(model, model, {}), list(weights), count, weights)
+            ]
+        values = [{**model.constants, **feed} for feed in feeds]
+        for piece in pieces:
+            program = self.program(piece)
+            for known in values:
+                known.update(zip(piece.outputs, program.run([known[n] for n in piece.inputs]), strict=True))
+            del program
         return [
-            {**feed, **dict(zip(model.outputs, program.run([feed[n] for n in model.inputs]), strict=True))}
-            for feed in feeds
+            {**feed, **{name: known[name] for name in model.outputs}}
+            for feed, known in zip(feeds, values, strict=True)
         ]
 
     def program(self, model: Model) -> Program:

@@ -20,6 +20,7 @@ class UnfitSamples(DataError):
 
 
 _MOST_BYTES = 4 << 30
+_SETTING_SIZE = 16
 _KEEPS_VALUES = {"Reshape", "Cast", "Identity", "Squeeze", "Unsqueeze", "Flatten", "Transpose"}
 
 
@@ -57,6 +58,23 @@ def make_up(model: Model, shapes: Mapping[str, tuple[int, ...]], seed: int = 0) 
             values = random.integers(*_integer_range(model, name, dtype), shape)
         feed[name] = np.asarray(values).astype(dtype)
     return feed
+
+
+def rearranged(model: Model, feed: Feed, count: int) -> list[Feed]:
+    """Other inputs with the same shapes and the same values in another order, if any has enough of them.
+
+    Small inputs, which hold settings and sizes, stay as they are, and so do masks.
+    """
+    movable = [
+        name
+        for name in model.inputs
+        if isinstance(feed[name], np.ndarray) and feed[name].size > _SETTING_SIZE and "mask" not in name
+    ]
+    random = np.random.default_rng(0)
+    return [
+        {**feed, **{n: random.permutation(feed[n], int(np.argmax(feed[n].shape))).copy() for n in movable}}
+        for _ in range(count if movable else 0)
+    ]
 
 
 def _integer_range(model: Model, name: str, dtype: np.dtype[Any]) -> tuple[int, int]:

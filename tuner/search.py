@@ -30,6 +30,8 @@ _MOST_PIECES = 8
 _MOST_MIXES = 3
 _MOST_BARRINGS = 12
 _LEAST_GAIN = 0.02
+_HEAVY_BYTES = 1 << 30
+"""Beyond this, what other settings might gain is not worth holding the weights again."""
 
 
 class Search:
@@ -138,7 +140,7 @@ class Search:
         """The same placement with an engine's other settings."""
         contest = self._contest
         base = contest.base
-        if base is None or not base.plan.subgraphs:
+        if base is None or not base.plan.subgraphs or base.instance.model.weight_bytes > _HEAVY_BYTES:
             return
         main = max(base.plan.subgraphs, key=lambda subgraph: subgraph.predicted)
         if main.settings != self._costs.settings:
@@ -199,8 +201,8 @@ class Search:
         self, label: str, instance: Instance, plan: Plan, *, plain: bool = False, blame: bool = True
     ) -> None:
         contest = self._contest
-        if contest.spare == 0:
-            contest.skip(label, plan, "the budget was spent")
+        if obstacle := contest.obstacle(instance):
+            contest.skip(label, plan, obstacle)
             return
         candidate = contest.build(label, instance, plan, plain=plain)
         if candidate is None:
@@ -244,7 +246,7 @@ class Search:
         whole = plan is not None and len(plan.subgraphs) == 1
         if not device.emulated and (device.kind != "cpu" or not whole):
             self._costs.replace_profile(self._measure_device(device))
-        if instance is None or plan is None or not whole or contest.spare == 0:
+        if instance is None or plan is None or not whole or contest.obstacle(instance):
             return
         subgraph, feed = plan.subgraphs[0], contest.verifier.feeds[0]
         seconds = self._costs.price(instance, groups_of(plan)).subgraphs[0].predicted

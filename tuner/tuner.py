@@ -165,6 +165,8 @@ class Tuner:
             expires = time.time() + lifetime if math.isfinite(lifetime) else None
             record = recall.Record(text, deployment.evidence, seconds, recall.digest(order.feeds), expires)
             recall.write(self.terms.store, key, record)
+            if deployment is not incumbent:
+                compiler.remember(deployment.program)
         if not planning.is_tiny:
             del planning, compiler
             _return_memory(deployment.instance)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -20,8 +21,13 @@ from trivium.tuner.costs import arrange, skeleton
 from trivium.tuner.faults import SEARCH_SECONDS, is_over, part_of
 from trivium.tuner.instance import Instance, needed_for
 from trivium.tuner.reference import Reference
-from trivium.tuner.samples import Feed, UnfitSamples
+from trivium.tuner.samples import Feed, UnfitSamples, rearranged
 from trivium.tuner.segments import split
+
+logger = logging.getLogger(__name__)
+
+_NEAR = 0.25
+_ENOUGH_FEEDS = 6
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ class Verifier:
         self, source: Model, feeds: Sequence[Feed], tolerance: float, reference: Reference, compiler: Compiler
     ) -> None:
         self.feeds, self.tolerance = feeds, tolerance
+        self._probed = False
         self._source, self._reference, self._compiler = source, reference, compiler
 
     @property
@@ -75,9 +82,16 @@ class Verifier:
         program = self._reference.program(needed_for(source, source.outputs))
         return all(_compare(program, self.expected).error == 0 for _ in range(3))
 
+    def prepare(self) -> None:
+        """Run the reference now."""
+        _ = self.expected, self.is_repeatable
+
     def check(self, instance: Instance, program: Program) -> Difference:
         if self.is_repeatable:
-            return _compare(program, self._matching(instance, self.expected))
+            difference = _compare(program, self._matching(instance, self.expected))
+            if _NEAR * self.tolerance < difference.error <= self.tolerance and self._add_probes():
+                return self.check(instance, program)
+            return difference
         # Compare all but the random operations, each subgraph fed with the reference's own random draws.
         pieces = self._pieces(instance, program)
         known = self._known(instance, pieces)
@@ -100,6 +114,21 @@ class Verifier:
         if not guilty:
             return [max(suspects, key=lambda each: each.difference.error)]
         return [culprit for each in guilty for culprit in self._narrow(instance, each, known, deadline)]
+
+    def _add_probes(self) -> bool:
+        """An error near the tolerance may be luck. From now on, check on rearranged samples too."""
+        if self._probed or len(self.feeds) >= _ENOUGH_FEEDS:
+            return False
+        self._probed = True
+        probes = rearranged(self._source, self.feeds[0], _ENOUGH_FEEDS - len(self.feeds))
+        try:
+            answers = self._reference.evaluate(needed_for(self._source, self._source.outputs), probes)
+        except DataError as error:
+            logger.info("the model does not take rearranged samples: %s", error)
+            return False
+        self.expected += answers
+        self.feeds = [*self.feeds, *probes]
+        return bool(probes)
 
     def _narrow(
         self, instance: Instance, culprit: Culprit, known: Sequence[Feed], deadline: float

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import trivium
-from tests.graphs import assert_right, normal, perceptron
+from tests.graphs import assert_right, normal, parse, perceptron
 from trivium.tuner.accuracy import error
 
 MODEL, INPUTS = perceptron(), {"x": normal(128, 256, seed=9)}
@@ -29,6 +29,7 @@ def lowered(graph):
 
 
 def test_by_default_precision_is_kept_and_explain_says_what_loosening_buys(gpu):
+    gpu.noise["y_op"] = 2e-3
     graph = trivium.compile(MODEL, devices=["madeup"])
     assert not lowered(graph)
     assert "tolerance=0.01 would admit madeup:0 in bf16" in " ".join(graph.explain().split())
@@ -76,3 +77,19 @@ def test_a_half_precision_device_is_used_only_when_asked_for(made_up):
 )
 def test_error(actual, expected, amount):
     assert error(np.array(actual), np.array(expected)) == pytest.approx(amount)
+
+
+def test_an_error_near_the_tolerance_is_checked_on_more_inputs(made_up):
+    gpu = made_up(precisions=("f16",))
+    gpu.noise = {"a_op": 5e-3}
+    # The error of `a` counts for little while the largest output comes from a place where `w` is 0.
+    w = np.ones(32, np.float32)
+    w[0] = 0
+    model = parse(
+        "g (float[32] x) => (float[32] y) { a = Mul(x, w)  b = Mul(a, a)  c = Mul(b, b)  y = Add(c, x) }", w=w
+    )
+    x = np.ones(32, np.float32)
+    x[0] = 4
+    graph = trivium.compile(model, prefer="madeup", tolerance=1e-2, samples=[{"x": x}])
+    assert graph.device_for_operations["a_op"] == "cpu"
+    assert_right(graph, model, {"x": x[::-1].copy()}, 1e-2)

@@ -175,3 +175,10 @@ def test_made_up_inputs_that_the_model_rejects_defer_tuning_to_the_first_call():
 def test_a_mistaken_option_is_named(options, error, message):
     with pytest.raises(error, match=message):
         trivium.compile(MODEL, **options)
+
+
+def test_a_large_model_is_verified_against_the_reference_in_pieces(made_up, monkeypatch):
+    monkeypatch.setattr("trivium.tuner.reference._PIECE_BYTES", 300_000)
+    made_up().wrong = {"tanh2_op"}
+    graph = trivium.compile(MODEL, prefer="madeup", budget=0)
+    assert graph.plan.placement.keys() - on(graph, "madeup") == {"tanh2_op"}
