@@ -56,7 +56,7 @@ class Request:
     """An infer request, for one thread at a time.
 
     Each input is either always copied or always replaced: copying into a tensor that was once shared
-    would write to an earlier caller's array. Outputs are always copied, since one may be an input's tensor.
+    would write to an earlier caller's array.
     """
 
     def __init__(self, compiled: Compiled) -> None:
@@ -73,6 +73,8 @@ class Request:
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         request, tensor = self.engine_request, self._tensor
+        # A tensor does not keep alive the array that it shares.
+        shared: list[np.ndarray] = []
         for index, own in enumerate(self._own_inputs):
             array = inputs[index]
             if own is not None and own.shape == array.shape:
@@ -80,8 +82,8 @@ class Request:
             elif own is not None:
                 raise ValueError(f"input {index} has shape {array.shape}, not {own.shape}")
             elif array.size and array.ndim:
-                shareable = array.flags.writeable and array.flags.aligned
-                request.set_input_tensor(index, tensor(array if shareable else array.copy(), True))
+                shared.append(array if array.flags.writeable and array.flags.aligned else array.copy())
+                request.set_input_tensor(index, tensor(shared[-1], True))
             else:
                 request.set_input_tensor(index, tensor(array.copy(), False))
         if self._streams:

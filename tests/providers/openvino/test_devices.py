@@ -94,9 +94,14 @@ def test_the_cpu_keeps_a_blob_for_each_setting_only_after_a_slow_compile(monkeyp
 
 
 @pytest.mark.parametrize(
-    "message", ["L0 zeFenceHostSynchronize result: ZE_RESULT_ERROR_DEVICE_LOST", "CL_OUT_OF_RESOURCES"]
+    "message",
+    [
+        "L0 zeFenceHostSynchronize result: ZE_RESULT_ERROR_DEVICE_LOST",
+        "CL_OUT_OF_RESOURCES",
+        "Failed to allocate 4096 bytes of memory",
+    ],
 )
-def test_device_loss_during_a_launch_is_a_device_error(message):
+def test_loss_or_lack_of_memory_during_a_launch_is_a_device_error(message):
     def fail():
         raise RuntimeError(message)
 
@@ -107,12 +112,6 @@ def test_device_loss_during_a_launch_is_a_device_error(message):
     launch._request = SimpleNamespace(start_async=fail)
     with pytest.raises(DeviceError, match=message):
         launch()
-
-
-def test_lack_of_memory_is_a_device_error():
-    run = prepare("openvino:cpu", parse("(int64[2] s) => (y) { y = ConstantOfShape(s) }"))
-    with pytest.raises(DeviceError, match="memory"):
-        run(np.array([2**23] * 2))
 
 
 def test_a_precision_that_the_device_lacks_is_refused():
