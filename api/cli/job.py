@@ -13,6 +13,7 @@ from trivium.cli.output import notice
 from trivium.compiled import Graph
 from trivium.context import Context
 from trivium.graph.errors import DataError
+from trivium.graph.fold import fold
 from trivium.graph.load import load, promote
 from trivium.graph.model import Model
 from trivium.inputs import Inputs
@@ -107,10 +108,22 @@ class Job:
                 return work(make_up(self.source, self.shapes, seed))
             except UnfitSamples as error:
                 failure = failure or error
+            except DataError as error:
+                if self._takes_shapes():
+                    raise
+                failure = error
+                break
         raise DataError(
             f"made-up inputs will not do: {str(failure).rstrip('.')}. "
             "Give real ones with --inputs, or other sizes with --shape."
         ) from failure
+
+    def _takes_shapes(self) -> bool:
+        try:
+            fold(self.source, self.shapes)
+        except DataError:
+            return False
+        return True
 
     def _follow_plan(self, plan: plan_file.SavedPlan) -> Feed:
         """Make up inputs of the shapes that the plan is for. Returns those whose values it fixes."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 ABSENT = "-"
-_WIDEST_COLUMN = 48
+_WIDEST_COLUMN = 90
 """A longer cell pushes the rest of its own row aside, rather than the whole table."""
 
 EMULATED = "Stand-ins run on the CPU: their times say nothing about real hardware."
