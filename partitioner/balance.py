@@ -26,7 +26,7 @@ _MOST_ROUNDS = 36
 _MOST_STARTS = 6
 _PATIENCE = 4
 """Rounds without a gain before the search starts afresh from another order."""
-_EFFORT = 16_000
+_EFFORT = 9_000
 """Units times rounds."""
 _MOST_STATES = 64
 """Beyond this many combinations of unlike workers, a round tries only one order of them."""

@@ -1,8 +1,8 @@
 """The load of every stage that a family of cuts allows, for all pairs of cuts at once.
 
 A cut is a set of units that holds all that its members need, written as a bit mask. A stage is the difference
-of two nested cuts. Each term of its load sums over the facts that hold for one cut and not for the other, such
-as "this tensor crosses it", so the loads of all pairs are a few matrix operations.
+of two nested cuts. Each term of its load sums over the facts that hold for one cut and not for the other,
+such as "this tensor crosses it", so the loads of all pairs are a few matrix operations.
 """
 
 from __future__ import annotations

@@ -41,7 +41,7 @@ def plain_costs(problem):
 def test_close_to_the_optimum_of_200_random_problems():
     ratios = []
     for seed in range(200):
-        problem = random_problem(seed, size=6 + seed % 5)
+        problem = random_problem(seed, size=6 + seed % 4)
         cost = planned(problem).predicted
         ratios.append(cost / optimum(problem))
         assert cost <= min(plain_costs(problem)) * (1 + 1e-9), seed

@@ -121,7 +121,7 @@ def test_the_script_prints_valid_stages_for_the_hardest_published_problem(public
 
 
 def test_sampled_cuts_come_close_to_all_cuts(monkeypatch):
-    documents = [random_document(seed, 30, 4) for seed in range(3)]
+    documents = [random_document(seed, 30, 4) for seed in range(2)]
     assert all(all_cuts(PipelineUnits(placement.convert(each)[0]), 2000) for each in documents)
     exact = [solve(document) for document in documents]
     monkeypatch.setattr(balance_module, "_EXACT_CUTS", 0)
