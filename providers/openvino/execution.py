@@ -14,7 +14,7 @@ from trivium.providers.interface import HostExecutable, Store
 from trivium.providers.openvino import engine
 from trivium.providers.openvino.compiler import Compiled
 
-# Below this, copying into the request's own tensor is cheaper than giving it another.
+# Below this, copying into or out of the request's own tensor is cheaper than giving it another.
 _WORTH_SHARING = 64 * 1024
 
 
@@ -55,7 +55,7 @@ class CpuExecutable(HostExecutable):
 class Request:
     """An infer request, for one thread at a time.
 
-    Each input is either always copied or always replaced: copying into a tensor that was once shared
+    Each tensor is either always copied or always replaced: copying into a tensor that was once shared
     would write to an earlier caller's array.
     """
 
@@ -66,6 +66,11 @@ class Request:
         self._own_inputs = [
             request.get_input_tensor(index).data if _is_small(value) else None
             for index, value in enumerate(compiled.inputs)
+        ]
+        self._shared_outputs = [
+            (index, value.sizes, value.dtype)
+            for index, (value, port) in enumerate(zip(compiled.outputs, compiled.model.outputs, strict=False))
+            if value.is_static and not _is_small(value) and port.get_partial_shape().is_static
         ]
         self._count = len(compiled.model.outputs)
         # The Python wrapper's `infer` only sorts out the many forms of its arguments.
@@ -86,13 +91,20 @@ class Request:
                 request.set_input_tensor(index, tensor(shared[-1], True))
             else:
                 request.set_input_tensor(index, tensor(array.copy(), False))
+        outputs: list[Any] = [None] * self._count
+        for index, shape, dtype in self._shared_outputs:
+            outputs[index] = np.empty(shape, dtype)
+            request.set_output_tensor(index, tensor(outputs[index], True))
         if self._streams:
             # Only the asynchronous path hands the request to an idle stream.
             request.start_async()
             request.wait()
         else:
             self._infer(request, {}, True, False)
-        return [request.get_output_tensor(index).data.copy() for index in range(self._count)]
+        for index, output in enumerate(outputs):
+            if output is None:
+                outputs[index] = request.get_output_tensor(index).data.copy()
+        return outputs
 
 
 def _is_small(value: ValueType) -> bool:

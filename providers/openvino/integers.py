@@ -66,7 +66,7 @@ class IntegerBounds:
             elif not self._unbounded.isdisjoint(_carried(operation)):
                 self._unbounded.update(self._wide.intersection(operation.writes))
         self._slice_bounds = self._find_slice_bounds()
-        self._known = {
+        self._known: dict[str, float] = {
             name: max(int(array.max()), -int(array.min())) if array.size else 0
             for name, array in model.constants.items()
             if name in self._wide

@@ -79,25 +79,14 @@ class _Launch(Launch):
         rounds = compiled.device.emulated
         self._rounded_outputs = [x.array for x in outputs if rounds and x.type.dtype == np.float32]
         self._rounded_inputs: list[tuple[np.ndarray, np.ndarray]] = []
-        sources: list[TensorBuffer] = []
-        for buffer in inputs:
-            is_rounded = rounds and buffer.type.dtype == np.float32
-            sources.append(DeviceMemory(compiled.device).allocate(buffer.type) if is_rounded else buffer)
-            if is_rounded:
-                self._rounded_inputs.append((buffer.array, sources[-1].array))
-        self._buffers = (*inputs, *sources, *outputs)
-        for index, buffer in enumerate(sources):
-            request.set_input_tensor(index, buffer.tensor)
+        self._buffers = (*inputs, *outputs)
+        for index, buffer in enumerate(inputs):
+            if rounds and buffer.type.dtype == np.float32:
+                self._rounded_inputs.append((buffer.array, request.get_input_tensor(index).data))
+            else:
+                request.set_input_tensor(index, buffer.tensor)
         for index, buffer in enumerate(outputs):
             request.set_output_tensor(index, buffer.tensor)
-        self._copied_outputs: list[np.ndarray] = []
-        bound = zip((*sources, *outputs), (*request.input_tensors, *request.output_tensors), strict=False)
-        if any(buffer.array.ctypes.data != tensor.data.ctypes.data for buffer, tensor in bound):
-            # An output that is just an input, or another output, has no tensor of its own to replace.
-            self._request = request = compiled.model.create_infer_request()
-            for index, buffer in enumerate(sources):
-                request.set_input_tensor(index, buffer.tensor)
-            self._copied_outputs = [buffer.array for buffer in outputs]
 
     def __call__(self) -> None:
         request, guard = self._request, self._compiled.guard
@@ -109,8 +98,6 @@ class _Launch(Launch):
             request.wait()
         except (RuntimeError, MemoryError) as error:
             raise engine.translate(error, self._compiled.device, running=True) from error
-        for index, array in enumerate(self._copied_outputs):
-            array[...] = request.get_output_tensor(index).data
         if guard.checks_outputs:
             guard.after(seen, [tensor.data for tensor in request.output_tensors])
         for array in self._rounded_outputs:

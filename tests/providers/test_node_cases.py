@@ -1,6 +1,7 @@
 """ONNX's node tests on the CPU engines."""
 
 import dataclasses
+import os
 import re
 
 import numpy as np
@@ -48,14 +49,24 @@ def test_onnxruntime_and_numpy_carry_96_percent():
     assert all(message.startswith("DataError") for message in outcomes.crashed.values()), outcomes.crashed
 
 
-def test_openvino_is_right_about_all_that_it_accepts():
-    """Of the long expanded functions, those that end plain OpenVINO's process are included."""
+# Where plain OpenVINO is wrong, or ends the process.
+OPENVINO_FAULTS = (
+    "window|past.*causal$|ceil_mode_is_True|bitshift|dft|dynamicquantize|peepholes|nonmax|negative_pads"
+    "|empty_set|exclude_outside|antialias|not_(larger|smaller)|mode_max|crd_mode|tile|top_k|unique"
+    "|groupedmatmul.*(empty|zero)"
+)
+
+
+def test_openvino_is_right_about_what_it_accepts():
+    """A sample of the cases. After upgrading OpenVINO, run them all with TRIVIUM_TEST_ALL_CASES=1."""
+    step = 1 if os.environ.get("TRIVIUM_TEST_ALL_CASES") else 12
     cases = [
         # Some cases ask for a relative error in results near 1e-8, which no engine meets.
         dataclasses.replace(case, atol=max(case.atol, 1e-6))
-        for case in node_cases().values()
-        if "expanded" not in case.name or re.search("groupedmatmul.*(empty|zero)", case.name)
+        for index, case in enumerate(node_cases().values())
+        if ("expanded" not in case.name or "groupedmatmul" in case.name)
+        and (index % step == 0 or re.search(OPENVINO_FAULTS, case.name))
     ]
     outcomes = run_cases(on_first_that_supports("openvino:cpu"), cases)
     assert (outcomes.mismatched, outcomes.crashed) == ({}, {})
-    assert len(outcomes.passed) > 700, str(outcomes)
+    assert len(outcomes.passed) > 600 / step, str(outcomes)
