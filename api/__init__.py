@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from trivium.compiled import Graph
     from trivium.context import Context, compile, create_context, devices
     from trivium.graph.custom import CustomOperator
+    from trivium.session import InferenceSession
     from trivium.webnn.builder import GraphBuilder, Operand
     from trivium.webnn.tensor import Tensor
 
@@ -21,6 +22,7 @@ __all__ = [
     "DeviceError",
     "Graph",
     "GraphBuilder",
+    "InferenceSession",
     "ModelError",
     "Operand",
     "Tensor",
@@ -36,6 +38,7 @@ _HOMES = {
     "Context": "trivium.context",
     "CustomOperator": "trivium.graph.custom",
     "Graph": "trivium.compiled",
+    "InferenceSession": "trivium.session",
     "GraphBuilder": "trivium.webnn.builder",
     "Operand": "trivium.webnn.operand",
     "Tensor": "trivium.webnn.tensor",
@@ -46,6 +49,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "backend":
+        return importlib.import_module("trivium.backend")
     if name not in _HOMES:
         raise AttributeError(f"module 'trivium' has no attribute {name!r}")
     globals()[name] = value = getattr(importlib.import_module(_HOMES[name]), name)
