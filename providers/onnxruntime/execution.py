@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import onnx
 import onnx.helper
 import onnx.numpy_helper
 
-from trivium.graph.model import Model, ValueType
+from trivium.graph.model import Model, Operation, ValueType
 from trivium.providers.handover import stored_bytes
 from trivium.providers.interface import Device, HostExecutable, Settings
 from trivium.providers.onnxruntime import engine
@@ -21,12 +22,32 @@ from trivium.providers.onnxruntime.session import open_session, session_options
 
 def compile_model(device: Device, model: Model, settings: Settings) -> HostExecutable:
     options = session_options(device, settings)
+    bridged = with_bridged_outputs(model)
     try:
-        session = open_session(device, model, options)
+        session = open_session(device, bridged, options)
     except Exception as error:
         raise engine.translate(error, device.id, running=False) from error
-    executable = wrap_session(device, model, session)
+    executable = wrap_session(device, bridged, session)
+    if bridged is not model:
+        executable = _Narrowing(executable, model)
     return executable if device.kind == "cpu" else _OneAtATime(executable)
+
+
+def with_bridged_outputs(model: Model) -> Model:
+    """Strings and containers cannot pass as bytes, so beside them raw outputs leave as float32, exactly."""
+    raw = [name for name in model.outputs if lacks_bridge(model.types[name])]
+    dtypes = (model.types[name].dtype for name in (*model.inputs, *model.outputs))
+    if not raw or all(dtype is not None and dtype.kind != "O" for dtype in dtypes):
+        return model
+    wide = {name: f"{name}/trivium.float32" for name in raw}
+    casts = (Operation.make(wide[x], "Cast", [x], [wide[x]], to=onnx.TensorProto.FLOAT) for x in raw)
+    types = {wide[name]: ValueType(np.dtype(np.float32), model.types[name].shape) for name in raw}
+    return dataclasses.replace(
+        model,
+        operations=(*model.operations, *casts),
+        outputs=tuple(wide.get(name, name) for name in model.outputs),
+        types={**model.types, **types},
+    )
 
 
 def wrap_session(device: Device, model: Model, session: Any) -> HostExecutable:
@@ -75,6 +96,18 @@ class _RawExecutable(_Executable):
             ]
         except Exception as error:
             raise engine.translate(error, self._device, running=True) from error
+
+
+class _Narrowing(HostExecutable):
+    """Undoes `with_bridged_outputs`."""
+
+    def __init__(self, executable: HostExecutable, model: Model) -> None:
+        self._executable = executable
+        self._types = [model.types[name] for name in model.outputs]
+
+    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        pairs = zip(self._executable.run(inputs), self._types, strict=True)
+        return [output.astype(value.dtype) if lacks_bridge(value) else output for output, value in pairs]
 
 
 class _OneAtATime(HostExecutable):

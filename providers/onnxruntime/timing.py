@@ -17,7 +17,7 @@ from trivium.graph.model import Model
 from trivium.providers.attribution import EngineNode, attribute, tagged
 from trivium.providers.interface import Device, Settings
 from trivium.providers.onnxruntime import engine
-from trivium.providers.onnxruntime.execution import wrap_session
+from trivium.providers.onnxruntime.execution import with_bridged_outputs, wrap_session
 from trivium.providers.onnxruntime.session import open_session, session_options
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,9 @@ def time_operations(
 ) -> dict[str, float] | None:
     try:
         with tempfile.TemporaryDirectory(prefix="trivium-") as folder:
-            graph, events = _profile(device, tagged(model), settings, inputs, Path(folder))
+            graph, events = _profile(
+                device, with_bridged_outputs(tagged(model)), settings, inputs, Path(folder)
+            )
     except (OSError, json.JSONDecodeError) as error:
         logger.debug("onnxruntime's profile could not be written: %s", error)
         return None

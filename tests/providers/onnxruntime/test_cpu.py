@@ -55,6 +55,19 @@ def test_strings_and_sequences_pass_through():
     assert text.tolist() == ["aa", "éé"] and isinstance(sequence, list) and len(sequence) == 2
 
 
+def test_bfloat16_passes_beside_strings_and_sequences():
+    nodes = "t = Identity(s) i = Identity(h) q = SequenceConstruct(x)"
+    model = parse(f"(string[1] s, bfloat16[2] h, float[2] x) => (t, i, q) {{ {nodes} }}")
+    half = normal(2).astype(ml_dtypes.bfloat16)
+    text, same, sequence = prepare(REFERENCE, model)(np.array(["a"], object), half, normal(2))
+    assert (text.tolist(), same.dtype, same.tobytes(), len(sequence)) == (
+        ["a"],
+        half.dtype,
+        half.tobytes(),
+        1,
+    )
+
+
 def test_the_optimised_graph_is_that_of_a_plain_session(tmp_path):
     model, (device, _) = load(mobilenet_v2(size=32, width=0.5)), find(REFERENCE)
     ours, plain = session_options(device, Settings()), session_options(device, Settings())
