@@ -43,7 +43,14 @@ def choose_shapes(model: Model, flags: InputFlags) -> dict[str, tuple[int, ...]]
         name: _parse_shape(model, name, text)
         for name, text in _assignments(model, "--shape", flags.shapes or ()).items()
     }
+    # A decoder starts with an empty cache, and only then do guessed sizes agree with its mask's.
     named: dict[object, int] = {
+        dimension: 0
+        for name in model.inputs
+        for dimension in model.types[name].shape or ()
+        if re.fullmatch(r"past\w*", str(dimension))
+    }
+    named |= {
         dimension: size
         for name, shape in given.items()
         for dimension, size in zip(model.types[name].shape or (), shape, strict=False)

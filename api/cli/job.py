@@ -82,8 +82,8 @@ class Job:
 
         def work(feed: Feed) -> Compiled:
             feed = {**feed, **fixed}
-            # With nothing chosen, the plan is the one that a plain `trivium.compile` finds in the cache.
-            chosen = self.given is not None or self._flags.shapes
+            # With nothing to choose, the plan is the one that a plain `trivium.compile` finds in the cache.
+            chosen = self.given is not None or not all(self.source.types[name].is_static for name in feed)
             graph = self.context.compile(self.source, samples=[feed] if chosen else None, **keywords)
             router = graph._router
             route = router.latest = router.route(list(feed.values()))

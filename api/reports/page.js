@@ -85,7 +85,7 @@ function table(columns, rows, pageSize) {
 
 function fill(id, columns, rows) {
   byId(id).hidden = rows.length === 0;
-  byId(id).append(table(columns, rows, 12));
+  byId(id).append(table(columns, rows, id === "race" ? 24 : 8));
 }
 
 function subgraphBlock(index, text) {
@@ -116,19 +116,19 @@ function showSummary() {
     element("div", "", element("dt", "", title), element("dd", "figure", figure), element("dd", "", detail));
   byId("figures").append(
     card(
-      measured === null ? "Predicted latency" : "Measured latency",
+      plan.measured !== null ? "Measured latency" : traced ? "One traced request" : "Predicted latency",
       [duration(measured ?? plan.predicted), badge(plan.emulated)],
       measured === null ? "" : `predicted ${duration(plan.predicted)}${plan.overlap ? " before overlap" : ""}`,
     ),
     card(`Error (tolerance ${plan.tolerance})`, error(plan.error), plan.verification),
-    card("Subgraphs", whole(plan.subgraphs.length), `plan: ${plan.origin}`),
+    card("Subgraphs", whole(plan.subgraphs.length), plan.origin),
     card("Copied each request", size(sum(plan.transfers.map((each) => each.nbytes))), `in ${count(plan.transfers.length, "transfer")}`),
   );
   const notes = Object.entries(plan.avoided).map(([id, why]) => `${label(id)} is out of use now: ${why}`);
   if (plan.devices.some((each) => each.emulated)) {
     notes.push("Emulated devices are stand-ins on the CPU: their times say nothing about real hardware.");
   }
-  for (const note of [...notes, ...plan.notes]) byId("notes").append(element("p", "note", note.replace(/\n/g, " ")));
+  for (const note of [...notes, ...plan.notes]) byId("notes").append(element("p", "", note.replace(/\n/g, " ")));
 }
 
 function showPlacement() {
@@ -198,13 +198,13 @@ function showSteps() {
   const side = (index) => [element("span", "quiet", `#${index} `), device(plan.subgraphs[index].device)];
   const times = [
     ["Predicted", "number", (row) => duration(row.predicted || null)],
-    ["Measured", "number", (row) => duration(row.measured)],
+    ...(traced ? [["Measured", "number", (row) => duration(row.measured)]] : []),
   ];
   fill("cuts", [
     ["From", "short", (cut) => side(cut.source)],
     ["To", "short", (cut) => side(cut.target)],
     ["Data", "number", (cut) => (cut.tensors.length ? `${size(cut.nbytes)} ${cut.copied ? "copied" : "shared"}` : "none")],
-    ["Forced by", "prose", (cut) => code(cut.operation)],
+    ["Forced by", "prose name", (cut) => code(cut.operation)],
     ["Cause", "prose", (cut) => cut.cause],
   ], plan.cuts);
   fill("subgraphs", [
@@ -244,7 +244,7 @@ function showOperations() {
   for (const [value, text] of choices) byId("where").append(Object.assign(element("option", "", text), { value }));
   const other = (id, className, text) => element("div", "", device(id), " ", element("span", className, text));
   const columns = [
-    ["Name", "prose", (row) => [code(row.name), element("div", "quiet", row.type)]],
+    ["Name", "prose name", (row) => [code(row.name), element("div", "quiet", row.type)]],
     ["Device", "short", (row) => (row.device ? [device(row.device), element("div", "quiet", `subgraph ${row.subgraph}`)] : ABSENT)],
     ["Predicted", "number", (row) => duration(row.predicted)],
     ["Reason", "prose", (row) => row.reason],

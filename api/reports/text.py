@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -16,9 +17,11 @@ _Item = TypeVar("_Item")
 
 _SMALL_MODEL = 40
 """Up to this many operations are listed one by one."""
-_MOST_ROWS = 20
+_MOST_ROWS = 12
 _MOST_NAMES = 3
 _MOST_REFUSALS = 4
+_PARTICULARS = re.compile(r"(?<!\w)'[^']*'|\w*\[[^]]*]|\b\d[\d.]*( [mu]?s\b)?")
+"""The names, types and numbers by which reasons of one kind differ."""
 
 
 def explain(outcome: Outcome, *, operations: bool = False) -> str:
@@ -156,12 +159,12 @@ class _Report:
         self.shortened = True
         groups: dict[str, list[CutRow]] = defaultdict(list)
         for cut in cuts:
-            groups[cut.cause].append(cut)
+            groups[_kind_of(cut.cause)].append(cut)
         commonest = self._some(sorted(groups.items(), key=lambda each: -len(each[1])), _MOST_ROWS)
-        for cause, group in commonest:
+        for _, group in commonest:
             names = self._names(list(dict.fromkeys(cut.operation for cut in group)))
             yield f"{count(len(group), 'cut')}, {size(sum(cut.nbytes for cut in group))}, at {names}"
-            yield f"    {cause}"
+            yield f"    {_example([cut.cause for cut in group])}"
         if rest := len(cuts) - sum(len(group) for _, group in commonest):
             yield f"and {count(rest, 'cut')} with other causes"
 
@@ -208,27 +211,31 @@ class _Report:
         self.shortened = True
         yield f"{self._types(row.type for row in rows)}: {self._names([row.name for row in rows])}"
         changes: dict[str, list[float]] = defaultdict(list)
-        refused: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+        refused: dict[str, list[OperationRow]] = defaultdict(list)
         for row in rows:
             for device, seconds in row.alternatives.items():
                 changes[device].append(seconds)
-            for device, why in row.refusals.items():
-                refused[device][why].append(row.name)
+            for device in row.refusals:
+                refused[device].append(row)
         for device, seconds in changes.items():
             extent = " to ".join(dict.fromkeys(map(wording.change, (min(seconds), max(seconds)))))
             yield f"{self._label(device)} could take {len(seconds):,}: {extent} each"
-        for device, reasons in refused.items():
-            yield from self._refusals(self._label(device), reasons)
+        for device, its_rows in refused.items():
+            yield from self._refusals(device, its_rows)
 
-    def _refusals(self, label: str, reasons: dict[str, list[str]]) -> Iterator[str]:
+    def _refusals(self, device: str, rows: Sequence[OperationRow]) -> Iterator[str]:
+        kinds: dict[str, list[OperationRow]] = defaultdict(list)
+        for row in rows:
+            kinds[_kind_of(row.refusals[device])].append(row)
         # A device that failed matters more than any number of operations that it declined.
-        failures = [why for why in reasons if "failed" in why][:_MOST_ROWS]
-        others = sorted((why for why in reasons if why not in failures), key=lambda why: -len(reasons[why]))
-        for why in (*failures, *others[:_MOST_REFUSALS]):
-            yield f"{label} refuses {self._names(reasons[why], 1)}: {why}"
-        if rest := others[_MOST_REFUSALS:]:
-            number = sum(len(reasons[why]) for why in rest)
-            yield f"{label} refuses {number:,} more, for {count(len(rest), 'other reason')}"
+        ranked = sorted(kinds, key=lambda kind: (not _is_failure(kind), -len(kinds[kind])))
+        room = _MOST_REFUSALS + min(_MOST_ROWS, sum(map(_is_failure, kinds)))
+        for group in (kinds[kind] for kind in ranked[:room]):
+            names, reasons = [row.name for row in group], [row.refusals[device] for row in group]
+            yield f"{self._label(device)} refuses {self._names(names, 1)}: {_example(reasons)}"
+        if rest := ranked[room:]:
+            number = sum(len(kinds[kind]) for kind in rest)
+            yield f"{self._label(device)} refuses {number:,} more, for {count(len(rest), 'other reason')}"
 
     def _types(self, types: Iterable[str]) -> str:
         tally = Counter(types).most_common()
@@ -247,3 +254,15 @@ class _Report:
             return items
         self.shortened = True
         return items[:most]
+
+
+def _is_failure(reason: str) -> bool:
+    return "failed" in reason
+
+
+def _kind_of(reason: str) -> str:
+    return reason if _is_failure(reason) or reason.startswith("pinned") else _PARTICULARS.sub("", reason)
+
+
+def _example(reasons: Sequence[str]) -> str:
+    return reasons[0] + "; the others are alike" * (len(set(reasons)) > 1)

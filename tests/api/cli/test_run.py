@@ -37,6 +37,13 @@ def test_made_up_inputs_are_announced_and_follow_named_dimensions(cli, models):
     assert np.load("y.npy").shape == (3, 5)
 
 
+def test_a_made_up_decoder_starts_with_an_empty_cache(cli):
+    inputs = "float[batch, n] x, float[batch, past_length] cache, float[batch, total] mask"
+    body = "all = Concat <axis = 1> (cache, x) y = Mul(all, mask)"
+    onnx.save(parse(f"g ({inputs}) => (float[batch, total] y) {{ {body} }}"), "m.onnx")
+    assert "cache [1, 0]" in cli(f"run m.onnx {QUICK}").err
+
+
 def test_json_has_no_nan(cli, models):
     np.savez("in.npz", a=np.float32([[0, 1]]), b=np.float32([[0, 0]]))
     summary = cli(f"run open.onnx --inputs in.npz --json {QUICK}").json["outputs"]["y"]

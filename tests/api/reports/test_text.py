@@ -101,6 +101,15 @@ def test_a_large_model_is_summarised_but_no_reason_is_cut_short(made_up):
     assert everything.count(" -> #") == len(explanation.cuts) == 59
 
 
+def test_reasons_that_differ_only_in_names_are_summarised_by_one_of_them(made_up):
+    made_up().support = lambda device, model: {
+        op.name: f"{op.inputs[0]!r} is too odd" for op in model.operations if op.op_type == "Tanh"
+    }
+    summary = explained(chain(200), prefer="gpu")[0].explain()
+    assert "refuses v10_op and 19 more: 'v9' is too odd; the others are alike" in summary
+    assert summary.count("too odd") == 2
+
+
 def test_a_name_cannot_drive_the_terminal():
     model = parse("g (float[2] x) => (float[2] y) { y = Neg(x) }")
     model.graph.node[0].name = "a\x1b[2J\nb\u202e"
