@@ -154,7 +154,8 @@ def _cast(call: _Call) -> np.ndarray:
     assert dtype is not None
     if array.dtype == dtype:
         return array
-    if not (array.dtype.isbuiltin == dtype.isbuiltin == 1 and {array.dtype.kind, dtype.kind} <= set("biuf")):
+    # An unpickled dtype is a copy that does not call itself built in, so its scalar type is asked.
+    if not all(each.kind in "biuf" and np.dtype(each.type).isbuiltin == 1 for each in (array.dtype, dtype)):
         raise _Declined
     if array.dtype.kind == "f" and dtype.kind in "iu" and array.size:
         bounds = np.iinfo(dtype)
