@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 import os
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
 
 from trivium import progress
 from trivium.graph.errors import DataError
@@ -22,6 +26,12 @@ from trivium.tuner.inventory import Inventory
 from trivium.tuner.options import CompileOptions
 from trivium.tuner.routing import Router
 from trivium.tuner.tuner import Tuner
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from trivium.scheduler.ordered import Ordered
+    from trivium.tuner.throughput import Throughput
 
 _MOST_OVERRIDES = 8
 
@@ -53,6 +63,7 @@ class Graph:
         self._overridable = frozenset(source.overridable)
         self._overrides: dict[frozenset[str], Graph] = {}
         self._lock = threading.Lock()
+        self._throughput: Throughput | None = None
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Map a dict of inputs to a dict of outputs, in the model's order. Safe from many threads.
@@ -62,8 +73,42 @@ class Graph:
         """
         if self._overridable and isinstance(inputs, Mapping) and not self._overridable.isdisjoint(inputs):
             return self._overriding(self._overridable.intersection(inputs)).run(inputs)
+        if self._throughput is not None:
+            self._throughput.latest = None
         outputs = self._router.run(self._inputs.check(inputs))
         return dict(zip(self._output_names, outputs, strict=True))
+
+    def map(
+        self,
+        iterable: Iterable[Mapping[str, Any]],
+        *,
+        in_flight: int | None = None,
+        return_exceptions: bool = False,
+    ) -> Ordered[dict[str, Any]]:
+        """Run many requests, on all the devices that help, and yield their outputs in order.
+
+        The iterable may be endless, and may reuse its buffers. Closing the iterator cancels the requests
+        that have not started.
+
+        Args:
+            in_flight: The most requests taken from the iterable and not yet yielded. By default, enough to
+                keep the devices busy.
+            return_exceptions: Yield a request's error in its place. By default it is raised there, and
+                `next` goes on with the request after it.
+        """
+        from trivium.scheduler.ordered import Ordered
+
+        usual = self._serving().in_flight
+        return Ordered(self._submit, iterable, in_flight, usual, return_exceptions=return_exceptions)
+
+    async def run_async(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """`run` without blocking the event loop. Requests that wait together are served as `map` serves them.
+
+        Cancelling the task spares the work, unless that has started.
+        """
+        import asyncio
+
+        return await asyncio.wrap_future(self._submit(inputs))
 
     @property
     def inputs(self) -> dict[str, ValueType]:
@@ -77,8 +122,9 @@ class Graph:
 
     @property
     def devices(self) -> list[str]:
-        """The kinds of device in use now, in the order cpu, gpu, npu."""
-        return list(self.plan.kinds) or ["cpu"]
+        """The kinds of device in use now, in the order cpu, gpu, npu. After `map`, those of its replicas."""
+        lineup = self._throughput and self._throughput.latest
+        return list(lineup.kinds if lineup else self.plan.kinds) or ["cpu"]
 
     @property
     def device_for_operations(self) -> dict[str, str]:
@@ -109,7 +155,11 @@ class Graph:
 
     def close(self) -> None:
         """Free the engines' memory now, without waiting for the last reference to go."""
-        self._open_router = None
+        with self._lock:
+            self._open_router = None
+            throughput, self._throughput = self._throughput, None
+        if throughput is not None:
+            throughput.close()
         self._overrides.clear()
 
     def destroy(self) -> None:
@@ -137,7 +187,36 @@ class Graph:
         return self._open_router
 
     def _outcome(self) -> Outcome:
-        return self._router.outcome()
+        outcome = self._router.outcome()
+        if not (notes := self._throughput and self._throughput.notes()):
+            return outcome
+        evidence = msgspec.structs.replace(outcome.evidence, notes=[*outcome.evidence.notes, *notes])
+        return dataclasses.replace(outcome, evidence=evidence)
+
+    def _serving(self) -> Throughput:
+        if (throughput := self._throughput) is not None:
+            return throughput
+        from trivium.tuner.throughput import Throughput
+
+        with self._lock:
+            self._throughput = self._throughput or Throughput(self._router)
+            return self._throughput
+
+    def _submit(self, inputs: Mapping[str, Any], coming: int | None = None) -> Future[dict[str, Any]]:
+        throughput, names = self._serving(), self._output_names
+        if not self._takes_replicas(inputs):
+            given = self._overridable.intersection(inputs) if isinstance(inputs, Mapping) else ()
+            usual = {name: value for name, value in inputs.items() if name not in given} if given else inputs
+            own = dict(zip(self._inputs.types, self._inputs.check(usual), strict=True))
+            own = copy.deepcopy(own | {name: inputs[name] for name in given})
+            return throughput.submit_call(lambda: self.run(own))
+        return throughput.submit(
+            self._inputs.check(inputs), lambda outputs: dict(zip(names, outputs, strict=True)), coming
+        )
+
+    def _takes_replicas(self, inputs: Mapping[str, Any]) -> bool:
+        """Whether the request needs nothing but the router's plans."""
+        return not (self._overridable and isinstance(inputs, Mapping) and self._overridable & inputs.keys())
 
     def _overriding(self, names: frozenset[str]) -> Graph:
         """The model with these initialisers as inputs: folded into the usual plan, they cannot be changed."""

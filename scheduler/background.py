@@ -22,6 +22,11 @@ class Background:
 
     def __init__(self) -> None:
         self._busy = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._busy.locked()
 
     def start(self, purpose: str, job: Callable[[], None]) -> None:
         """Start the job unless another is running."""
@@ -39,12 +44,14 @@ class Background:
 
         thread = threading.Thread(target=work, name=f"trivium: {purpose}", daemon=True)
         thread.start()
+        self._thread = thread
         if thread.is_alive():
             _threads.add(thread)
 
     def wait(self) -> None:
         with self._busy:
-            pass
+            if self._thread is not None:
+                self._thread.join()
 
 
 @atexit.register

@@ -40,7 +40,9 @@ _LEAST_SECONDS, _PAYBACK = 1.0, 10.0
 class Route:
     """One plan with its failover. It takes all of the model's inputs, whichever the plan still needs."""
 
-    def __init__(self, tuner: Tuner, deployment: Deployment, warned: set[str]) -> None:
+    def __init__(
+        self, tuner: Tuner, deployment: Deployment, warned: set[str], *, watch_speed: bool = True
+    ) -> None:
         instance = deployment.instance
 
         def without(devices: frozenset[str], inputs: Sequence[Any]) -> Deployment:
@@ -52,7 +54,8 @@ class Route:
         self._positions = None if needed == names else [names.index(name) for name in needed]
         terms = tuner.terms
         placed = bool(terms.options.pin or terms.inventory.has_preference or terms.options.plan)
-        self.failover = Failover(deployment, without, tuner.rebuild, watch_speed=not placed, warned=warned)
+        watch_speed = watch_speed and not placed
+        self.failover = Failover(deployment, without, tuner.rebuild, watch_speed=watch_speed, warned=warned)
         if self._positions is None:
             self.run = self.failover.run
 
@@ -83,6 +86,8 @@ class Router:
         self.background = Background()
         self.latest: Route | None = None
         """The route of the latest call."""
+        self.feeds: Sequence[Feed] = ()
+        """The inputs that the first plan was verified on, which any replica must pass too."""
         self._lock = threading.RLock()
         self._warned: set[str] = set()
         self._only: Route | None = None
@@ -93,7 +98,7 @@ class Router:
         self._tallies: dict[Hashable, _Tally] = {}
         self._in_flight = 0
         self._tuning_seconds = 0.0
-        self._room = max(1, min(MOST_SHAPES, _MOST_SHAPE_BYTES // max(1, tuner.general.weight_bytes)))
+        self.room = max(1, min(MOST_SHAPES, _MOST_SHAPE_BYTES // max(1, tuner.general.weight_bytes)))
         position = tuner.source.inputs.index
         self._open = [position(name) for name in tuner.open_inputs]
         self._valued = [position(name) for name in tuner.shape_inputs]
@@ -109,7 +114,7 @@ class Router:
         if self._only is not None:
             self.latest = self._only  # A dispatch on device tensors may have reported its own plan.
             return self._only.run(inputs)
-        signature = self._signature(inputs)
+        signature = self.signature(inputs)
         route = self._fixed.get(signature)
         if route is None:
             return self._run_unfixed(signature, inputs)
@@ -125,13 +130,34 @@ class Router:
 
     def route(self, inputs: Sequence[Any]) -> Route:
         """The route that these inputs would take now, after tuning if nothing has been tuned yet."""
-        signature = self._signature(inputs)
+        signature = self.signature(inputs)
         with self._lock:
             if self.latest is None:
                 with self._later() as budget:
                     self._start([copy.deepcopy(self._feed(inputs))], budget, chosen=False)
             route = self._only or self._fixed.get(signature) or self._general_route()
             return route or self._fix(signature, Order([self._feed(inputs)], True), Budget(0))
+
+    def signature(self, inputs: Sequence[Any]) -> Hashable:
+        """Equal for inputs that one plan for fixed shapes takes."""
+        return *[inputs[at].shape for at in self._open], *[inputs[at].tobytes() for at in self._valued]
+
+    def ready_route(self, signature: Hashable) -> Route | None:
+        """The route that such inputs take now, unless a better one is due to replace it."""
+        return self._only or self._fixed.get(signature) or self.general
+
+    @property
+    def general(self) -> Route | None:
+        """The route for any shapes, unless it only stands in until each shape has its own."""
+        return None if self._general is None or self._wants_fixed() else self._general
+
+    def has_accelerated_route(self, signature: Hashable) -> bool:
+        route = self._fixed.get(signature)
+        return route is not None and route.failover.active.program.plan.kinds not in ((), ("cpu",))
+
+    def replica_route(self, deployment: Deployment) -> Route:
+        """A replica that turns slow just gets less work, so its speed is not watched."""
+        return Route(self.tuner, deployment, self._warned, watch_speed=False)
 
     def resident(
         self, feed: Feed, input_homes: Mapping[str, Device], output_homes: Mapping[str, Device], *, real: bool
@@ -208,11 +234,12 @@ class Router:
 
     def _start(self, feeds: Sequence[Feed], budget: Budget, *, chosen: bool) -> None:
         tuner = self.tuner
+        self.feeds = copy.deepcopy(feeds) if chosen else feeds
         general, fixed = Order(feeds, False, chosen), Order(feeds, True, chosen)
         if not tuner.is_open:
             self.latest = self._only = self._new_route(tuner.deploy(general, budget))
             return
-        signature = self._signature([feeds[0][name] for name in tuner.source.inputs])
+        signature = self.signature([feeds[0][name] for name in tuner.source.inputs])
         record = tuner.remembered(fixed)
         self._general_order = general
         if tuner.fits_saved_plan(fixed) or (record is not None and record.plan is not None):
@@ -223,13 +250,14 @@ class Router:
         route = self._general_route(budget.share(0.2 if self._wants_fixed() else 0.6))
         # A first call whose plan for open shapes is known already must not wait on tuning.
         racing = budget.seconds > 0 and (chosen or not known) and tuner.terms.options.plan is None
-        if route is None or self._wants_fixed() or (racing and not self._is_settled(route)):
+        if route is None or self._wants_fixed() or (racing and not self.is_settled(route)):
             self._fix(signature, fixed, budget)
         else:
             self.latest = route
         self._tuning_seconds = budget.spent / 2
 
-    def _is_settled(self, route: Route) -> bool:
+    def is_settled(self, route: Route) -> bool:
+        """Whether it is too small to gain from any tuning."""
         terms = self.tuner.terms
         return stays_put(terms) and is_tiny(terms, route.failover.active.instance)
 
@@ -268,7 +296,7 @@ class Router:
         with self._lock:
             self._fixed[signature] = route
             own = [key for key, each in self._fixed.items() if each is not general]
-            for key in own[: -self._room] + list(self._fixed)[:-_MOST_TALLIES]:
+            for key in own[: -self.room] + list(self._fixed)[:-_MOST_TALLIES]:
                 self._fixed.pop(key, None)
             self.latest = self.latest or route
         return route
@@ -301,7 +329,7 @@ class Router:
         options = self.tuner.terms.options
         if self._wants_fixed():
             # With the cache full, a shape must prove itself before it displaces another.
-            return len(self._fixed) < self._room or tally.calls >= 4 * _LEAST_CALLS
+            return len(self._fixed) < self.room or tally.calls >= 4 * _LEAST_CALLS
         worthwhile = max(_LEAST_SECONDS, _PAYBACK * self._tuning_seconds)
         return (
             options.budget > 0
@@ -319,9 +347,6 @@ class Router:
 
     def _new_route(self, deployment: Deployment) -> Route:
         return Route(self.tuner, deployment, self._warned)
-
-    def _signature(self, inputs: Sequence[Any]) -> Hashable:
-        return *[inputs[at].shape for at in self._open], *[inputs[at].tobytes() for at in self._valued]
 
     def _feed(self, inputs: Sequence[Any]) -> Feed:
         return dict(zip(self.tuner.source.inputs, inputs, strict=True))

@@ -106,7 +106,7 @@ class Tuner:
         instance = self.instance(order)
         if self.fits_saved_plan(order):
             return self._install(order, *self._restore(instance, order.homes), verify=True)
-        key = self._key(order, instance)
+        key = self.key(order, instance)
         record = None if key is None else recall.read(self.terms.store, key)
         if record is not None and record.budget >= min(budget.seconds, self.terms.options.budget):
             if record.plan is None and incumbent is not None:
@@ -117,7 +117,7 @@ class Tuner:
 
     def remembered(self, order: Order) -> recall.Record | None:
         """The cache's entry for the order, if it was tuned with at least this budget."""
-        key = self._key(order, self.instance(order))
+        key = self.key(order, self.instance(order))
         record = None if key is None else recall.read(self.terms.store, key)
         return record if record is not None and record.budget >= self.terms.options.budget else None
 
@@ -220,7 +220,7 @@ class Tuner:
             _return_memory(instance)
         return Deployment(instance, program, evidence)
 
-    def _key(self, order: Order, instance: Instance) -> str | None:
+    def key(self, order: Order, instance: Instance) -> str | None:
         """All that the best plan depends on, or `None` where it is not worth remembering."""
         terms = self.terms
         inventory, options = terms.inventory, terms.options

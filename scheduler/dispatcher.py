@@ -1,0 +1,201 @@
+"""Runs one graph's requests on threads, each on the replica that is expected to finish it first."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from trivium.graph.errors import DataError
+from trivium.scheduler.background import exiting
+from trivium.scheduler.replicas import Load, Replica, Team
+
+_IDLE_SECONDS = 1.0
+"""A thread that has had no request for so long ends."""
+
+MACHINE = Load()
+"""Hardware is shared by every graph in the process, whatever its context."""
+_lock = threading.RLock()
+_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
+
+@dataclass(eq=False)
+class Request:
+    inputs: Any
+    team: Callable[[], Team]
+    """Asked, under the lock, only when the request's turn comes, since tuning may have moved on by then."""
+    finish: Callable[[Any, float], Any] = lambda outputs, seconds: outputs
+    """Makes the result from the outputs and from the seconds of hardware that they took."""
+    future: Future[Any] = field(default_factory=Future)
+    claims: Sequence[tuple[str, float]] = ()
+    """Expected seconds by hardware, the busiest first."""
+
+
+class _Station:
+    """A replica's queue and threads."""
+
+    def __init__(self) -> None:
+        self.queue: deque[Request] = deque()
+        self.wakeup = threading.Condition(_lock)
+        self.threads = self.running = 0
+
+
+class Dispatcher:
+    """Requests wait in one line, from which only as many as keep the team busy are given to replicas."""
+
+    def __init__(self, load: Load = MACHINE) -> None:
+        self.load = load
+        self._waiting: deque[Request] = deque()
+        self._assigned = 0
+        self._stations: dict[Replica, _Station] = {}
+        self._threads: list[threading.Thread] = []
+        self._paused = self._closed = False
+        self._drained = threading.Condition(_lock)
+        with _lock:
+            _dispatchers.add(self)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._assigned
+
+    def submit(self, request: Request) -> Future[Any]:
+        """Cancelling the future spares the work, unless that has started."""
+        with _lock:
+            if self._closed or exiting.is_set():
+                raise _closed_error()
+            self._waiting.append(request)
+            self._assign()
+        return request.future
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let the running requests end, and start no others meanwhile."""
+        try:
+            with _lock:
+                self._paused = True
+                self._drained.wait_for(lambda: not any(each.running for each in self._stations.values()))
+            yield
+        finally:
+            with _lock:
+                self._paused = False
+                self._wake_all()
+
+    def close(self) -> None:
+        """Fail the requests that have not started, and wait for the others and for the threads."""
+        with _lock:
+            self._closed = True
+            dropped = [*self._waiting]
+            self._waiting.clear()
+            for station in self._stations.values():
+                while station.queue:
+                    dropped.append(station.queue.popleft())
+                    self._release(dropped[-1])
+            self._wake_all()
+        for request in dropped:
+            if request.future.set_running_or_notify_cancel():
+                request.future.set_exception(_closed_error())
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join()
+
+    def _assign(self) -> None:
+        while self._waiting:
+            request = self._waiting[0]
+            if request.future.cancelled():
+                self._waiting.popleft()
+                continue
+            team = request.team()
+            if self._assigned >= team.in_flight:
+                return
+            replica = self.load.soonest(team)
+            station = self._stations.get(replica) or self._stations.setdefault(replica, _Station())
+            if station.threads < min(replica.width, station.running + len(station.queue) + 1):
+                self._hire(replica, station)
+            request.claims = [(name, share * replica.pace) for name, share in replica.shares.items()]
+            for name, seconds in request.claims:
+                self.load.hardware[name].owe(1, seconds)
+            self._assigned += 1
+            station.queue.append(self._waiting.popleft())
+            station.wakeup.notify()
+
+    def _release(self, request: Request) -> None:
+        self._assigned -= 1
+        for name, seconds in request.claims:
+            self.load.hardware[name].owe(-1, seconds)
+
+    def _hire(self, replica: Replica, station: _Station) -> None:
+        thread = threading.Thread(
+            target=self._work, args=(replica, station), name="trivium: map", daemon=True
+        )
+        thread.start()
+        station.threads += 1
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+
+    def _wake_all(self) -> None:
+        for station in self._stations.values():
+            station.wakeup.notify_all()
+
+    def _work(self, replica: Replica, station: _Station) -> None:
+        while self._serve(replica, station):
+            pass
+
+    def _serve(self, replica: Replica, station: _Station) -> bool:
+        """Wait for one request and run it. False once the thread should end."""
+        with _lock:
+            while self._paused or not station.queue:
+                idle = self._closed or not station.wakeup.wait(_IDLE_SECONDS)
+                if idle and not station.queue:
+                    station.threads -= 1
+                    if not station.threads:
+                        del self._stations[replica]
+                    return False
+            request = station.queue.popleft()
+            if not request.future.set_running_or_notify_cancel():
+                self._release(request)
+                self._assign()
+                return True
+            station.running += 1
+            hardware = self.load.hardware[request.claims[0][0]]
+            start, shared_start = time.perf_counter(), hardware.clock(1)
+        outputs = failure = None
+        try:
+            outputs = replica.run(request.inputs)
+        except BaseException as error:
+            failure = error
+        with _lock:
+            seconds = min(hardware.clock(-1) - shared_start, (time.perf_counter() - start) / replica.streams)
+            if failure is None:
+                replica.observe(seconds)
+            station.running -= 1
+            self._release(request)
+            self._assign()
+            if self._paused:
+                self._drained.notify_all()
+        try:
+            if failure is not None:
+                raise failure
+            request.future.set_result(request.finish(outputs, seconds))
+        except BaseException as error:
+            request.future.set_exception(error)
+        return True
+
+
+def _closed_error() -> DataError:
+    return DataError("the graph was closed before this request could run. Close it after its last result.")
+
+
+@atexit.register
+def _finish() -> None:
+    # A daemon thread that is inside an engine when the interpreter ends would crash the process.
+    exiting.set()
+    with _lock:
+        dispatchers = list(_dispatchers)
+    for dispatcher in dispatchers:
+        dispatcher.close()
