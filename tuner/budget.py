@@ -18,6 +18,8 @@ class Budget:
     def __init__(self, seconds: float, progress: Progress | None = None, start: float | None = None) -> None:
         self.seconds = seconds
         self._progress = progress
+        self.whole = self
+        """The budget that this is a share of."""
         self._start = time.monotonic() if start is None else start
 
     @property
@@ -32,7 +34,9 @@ class Budget:
         """A budget that ends once this part of what remains is spent."""
         if self.seconds == 0:
             return self
-        return Budget(self.spent + fraction * self.remaining, self._progress, self._start)
+        share = Budget(self.spent + fraction * self.remaining, self._progress, self._start)
+        share.whole = self.whole
+        return share
 
     def announce(self, activity: str) -> None:
         logger.info("%.1f s: %s", self.spent, activity)

@@ -76,11 +76,14 @@ class Contest:
         """Seconds left for new candidates."""
         return max(0.0, self.budget.remaining - min(_FINAL_SHARE * self.budget.seconds, _LONGEST_FINAL))
 
-    def obstacle(self, instance: Instance) -> str | None:
-        """Why no more candidates can be tried now, if that is so."""
+    def obstacle(self, instance: Instance, *, essential: bool = False) -> str | None:
+        """Why no more candidates can be tried now, if that is so.
+
+        An `essential` one may use the time that is set aside for the final and for later searches.
+        """
         import psutil
 
-        if self.spare == 0:
+        if (self.budget.whole.remaining if essential else self.spare) == 0:
             return "the budget was spent"
         if psutil.virtual_memory().available < 4 * instance.model.weight_bytes:
             return "there is too little memory to hold it beside the leader"
@@ -130,7 +133,7 @@ class Contest:
         self.budget.announce(f"timing {candidate.entry.label}")
         runners = [candidate, self.leader] if self.finalists else [candidate]
         try:
-            timings = self._race(runners, min(1.5, self.budget.remaining / 10), 5)
+            timings = self._race(runners, min(1.5, self.budget.whole.remaining / 10), 5)
             mine = timings[0]
             scale = math.exp(mine.against(timings[1])[0]) * runners[1].seconds if runners[1:] else mine.median
             candidate.seconds = candidate.entry.measured = scale
@@ -190,7 +193,9 @@ class Contest:
         winner = self.leader
         if len(self.finalists) > 1:
             self.budget.announce(f"racing {len(self.finalists)} finalists")
-            winner = self._decide(min(0.8 * self.budget.remaining, _LONGEST_FINAL))
+            winner = self._decide(
+                min(0.8 * max(self.budget.remaining, self.budget.whole.remaining / 4), _LONGEST_FINAL)
+            )
         winner.entry.outcome = "won"
         self.finalists = [winner]
         return winner

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +19,8 @@ from trivium.graph.model import Model, Operation
 from trivium.scheduler.frame import Residence
 
 Shapes = Mapping[str, tuple[int, ...]]
+
+_latest_folds: weakref.WeakKeyDictionary[Model, tuple[Shapes, Model]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +44,7 @@ class Instance:
         """The model with as many shapes known as `sizes` allows."""
         if self.fixed or all(self.model.types[name].shape == shape for name, shape in self.sizes.items()):
             return self.model
-        return fold(self.model, self.sizes)
+        return folded_for(self.model, self.sizes)
 
     @cached_property
     def uncuttable(self) -> frozenset[str]:
@@ -83,6 +86,14 @@ class Instance:
         """The model exactly as the reference runs it."""
         model = needed_for(self.source, self.source.outputs)
         return Instance(self.source, model, self.sizes, residence=self.residence, folded=False)
+
+
+def folded_for(model: Model, sizes: Shapes) -> Model:
+    """Tuning asks for the same sizes several times in a row, so the latest answer is kept."""
+    latest = _latest_folds.get(model)
+    if latest is None or latest[0] != sizes:
+        latest = _latest_folds[model] = dict(sizes), fold(model, sizes)
+    return latest[1]
 
 
 def needed_for(model: Model, outputs: Iterable[str], among: Iterable[str] | None = None) -> Model:

@@ -21,6 +21,7 @@ from trivium.providers.interface import HOST, Device
 from trivium.scheduler.background import Background
 from trivium.scheduler.failover import Failover
 from trivium.tuner.budget import Budget
+from trivium.tuner.compiler import Compiler
 from trivium.tuner.evidence import Deployment, Outcome
 from trivium.tuner.planning import Planning, is_tiny, runs_on_reference, stays_put
 from trivium.tuner.samples import Feed, UnfitSamples, guess_shapes, make_up
@@ -235,7 +236,8 @@ class Router:
     def _start(self, feeds: Sequence[Feed], budget: Budget, *, chosen: bool) -> None:
         tuner = self.tuner
         self.feeds = copy.deepcopy(feeds) if chosen else feeds
-        general, fixed = Order(feeds, False, chosen), Order(feeds, True, chosen)
+        verifier = tuner.verifier(feeds, Compiler(tuner.terms.store))
+        general, fixed = (Order(feeds, each, chosen, verifier=verifier) for each in (False, True))
         if not tuner.is_open:
             self.latest = self._only = self._new_route(tuner.deploy(general, budget))
             return
@@ -247,7 +249,9 @@ class Router:
             self._fix(signature, fixed, budget)
             return
         known = tuner.remembered(general) is not None
-        route = self._general_route(budget.share(0.2 if self._wants_fixed() else 0.6))
+        alone = known or (stays_put(tuner.terms) and is_tiny(tuner.terms, tuner.instance(general)))
+        share = 1.0 if alone or not tuner.gains_from_fixing(fixed) else 0.2 if self._wants_fixed() else 0.5
+        route = self._general_route(budget.share(share))
         # A first call whose plan for open shapes is known already must not wait on tuning.
         racing = budget.seconds > 0 and (chosen or not known) and tuner.terms.options.plan is None
         if route is None or self._wants_fixed() or (racing and not self.is_settled(route)):
@@ -291,7 +295,8 @@ class Router:
         rival = None if general is None or self._wants_fixed() else general.failover.active
         if general is not None and general.failover.avoided:
             order = dataclasses.replace(order, avoid=frozenset(general.failover.avoided))
-        deployment = self.tuner.deploy(order, budget, rival)
+        keep = rival is not None and not self.tuner.gains_from_fixing(order)
+        deployment = rival if rival and keep else self.tuner.deploy(order, budget, rival)
         route = general if general is not None and deployment is rival else self._new_route(deployment)
         with self._lock:
             self._fixed[signature] = route

@@ -201,7 +201,7 @@ class Search:
         self, label: str, instance: Instance, plan: Plan, *, plain: bool = False, blame: bool = True
     ) -> None:
         contest = self._contest
-        if obstacle := contest.obstacle(instance):
+        if obstacle := contest.obstacle(instance, essential=plain):
             contest.skip(label, plan, obstacle)
             return
         candidate = contest.build(label, instance, plan, plain=plain)

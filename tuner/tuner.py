@@ -23,14 +23,14 @@ from trivium.partitioner import plan_file
 from trivium.partitioner.plan import Plan
 from trivium.profiles.machine import device_key, environment_key
 from trivium.providers import registry
-from trivium.providers.interface import Device, Store
+from trivium.providers.interface import HOST, Device, Store
 from trivium.scheduler.frame import Residence
 from trivium.tuner import recall, saved
 from trivium.tuner.accuracy import tolerance_for
 from trivium.tuner.budget import Budget
 from trivium.tuner.compiler import Compiler
 from trivium.tuner.evidence import Deployment, Evidence, Outcome
-from trivium.tuner.instance import Instance, Shapes
+from trivium.tuner.instance import Instance, Shapes, folded_for
 from trivium.tuner.inventory import Inventory
 from trivium.tuner.options import CompileOptions
 from trivium.tuner.pins import check_pins
@@ -40,6 +40,9 @@ from trivium.tuner.samples import Feed
 from trivium.tuner.verifier import Verifier
 
 logger = logging.getLogger(__name__)
+
+_FEW_OPERATIONS = 100
+"""With more, looking in the cache is quicker than finding out whether the graph is tiny."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Order:
     input_homes: Mapping[str, Device] = field(default_factory=dict)
     """A device in whose memory an input lives, for each that is not on the host."""
     output_homes: Mapping[str, Device] = field(default_factory=dict)
+    verifier: Verifier | None = None
+    """For orders on the same feeds to share, so that the reference runs once."""
 
     @property
     def homes(self) -> list[Device]:
@@ -99,7 +104,8 @@ class Tuner:
         if values is None or not self.is_open:
             return Instance(self.source, self.general, sizes)
         shapes = {name: sizes[name] for name in self.open_inputs if name not in values}
-        return Instance(self.source, fold(self.general, shapes, values), sizes, True, values)
+        model = fold(self.general, shapes, values) if values else folded_for(self.general, sizes)
+        return Instance(self.source, model, sizes, True, values)
 
     def deploy(self, order: Order, budget: Budget, incumbent: Deployment | None = None) -> Deployment:
         """The best plan for the order. `incumbent` is a plan for open shapes, which it must beat."""
@@ -114,6 +120,12 @@ class Tuner:
             if deployment := self._revive(order, instance, key, record):
                 return deployment
         return self._search(order, instance, budget, incumbent, key)
+
+    def gains_from_fixing(self, order: Order) -> bool:
+        """Not where some shapes depend on data anyway, unless a static part could go to an accelerator."""
+        model = self.instance(order).model
+        static = all(model.types[name].is_static for name in model.producers)
+        return static or any(device.space != HOST for device in self.terms.inventory.allowed)
 
     def remembered(self, order: Order) -> recall.Record | None:
         """The cache's entry for the order, if it was tuned with at least this budget."""
@@ -156,9 +168,8 @@ class Tuner:
         budget.announce("asking each device what it runs")
         planning = Planning(self.terms, instance, order.homes, order.avoid)
         compiler = Compiler(self.terms.store, order.homes)
-        deployment, lifetime = planning.search(
-            compiler, self.verifier(order.feeds, compiler), budget, incumbent
-        )
+        verifier = order.verifier or self.verifier(order.feeds, compiler)
+        deployment, lifetime = planning.search(compiler, verifier, budget, incumbent)
         if key is not None and lifetime > 0:
             text = None if deployment is incumbent else plan_file.dumps(deployment.outcome.saved())
             seconds = min(self.terms.options.budget, sys.float_info.max) if budget.seconds else 0.0
@@ -225,7 +236,8 @@ class Tuner:
         terms = self.terms
         inventory, options = terms.inventory, terms.options
         unfit = order.avoid or options.profile or options.plan or self.source.custom_operators
-        if unfit or (stays_put(terms) and is_tiny(terms, instance)):
+        small = len(instance.model.operations) <= _FEW_OPERATIONS
+        if unfit or (small and stays_put(terms) and is_tiny(terms, instance)):
             return None
         machine = environment_key()
         if machine is None or not all(map(registry.is_installed, registry.provider_names())):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from trivium.graph.errors import DataError, UnsupportedError
 from trivium.graph.model import Model
@@ -58,6 +58,9 @@ class Verifier:
         self, source: Model, feeds: Sequence[Feed], tolerance: float, reference: Reference, compiler: Compiler
     ) -> None:
         self.feeds, self.tolerance = feeds, tolerance
+        self.is_repeatable = True
+        """Whether two runs of the model agree."""
+        self._expected: list[Feed] = []
         self._probed = False
         self._source, self._reference, self._compiler = source, reference, compiler
 
@@ -65,30 +68,28 @@ class Verifier:
     def unchecked(self) -> set[str]:
         return self._reference.unchecked
 
-    @cached_property
-    def expected(self) -> list[Feed]:
-        """From the model as it was loaded, so that folding and rewriting are checked too."""
+    def prepare(self) -> None:
+        """Run the reference on the model as it was loaded, so that folding and rewriting are checked too."""
+        if self._expected:
+            return
+        source = self._source
+        # With random operators, whether two runs agree depends on the inputs.
+        repeats = 3 if any(is_random(operation, source) for operation in source.operations) else 1
         try:
-            return self._reference.evaluate(needed_for(self._source, self._source.outputs), self.feeds)
+            answers = self._reference.evaluate(needed_for(source, source.outputs), [*self.feeds] * repeats)
         except DataError as error:
             raise UnfitSamples(str(error)) from error
-
-    @cached_property
-    def is_repeatable(self) -> bool:
-        """Whether two runs of the model agree. With random operators, that depends on the inputs."""
-        source = self._source
-        if not any(is_random(operation, source) for operation in source.operations):
-            return True
-        program = self._reference.program(needed_for(source, source.outputs))
-        return all(_compare(program, self.expected).error == 0 for _ in range(3))
-
-    def prepare(self) -> None:
-        """Run the reference now."""
-        _ = self.expected, self.is_repeatable
+        self._expected = answers[: len(self.feeds)]
+        self.is_repeatable = all(
+            accuracy.error(again[name], first[name]) == 0
+            for again, first in zip(answers[len(self.feeds) :], itertools.cycle(self._expected))
+            for name in source.outputs
+        )
 
     def check(self, instance: Instance, program: Program) -> Difference:
+        self.prepare()
         if self.is_repeatable:
-            difference = _compare(program, self._matching(instance, self.expected))
+            difference = _compare(program, self._matching(instance, self._expected))
             if _NEAR * self.tolerance < difference.error <= self.tolerance and self._add_probes():
                 return self.check(instance, program)
             return difference
@@ -126,7 +127,7 @@ class Verifier:
         except DataError as error:
             logger.info("the model does not take rearranged samples: %s", error)
             return False
-        self.expected += answers
+        self._expected += answers
         self.feeds = [*self.feeds, *probes]
         return bool(probes)
 
