@@ -144,6 +144,9 @@ class HostExecutable(ABC):
         writable, C-ordered and share memory with nothing. A sequence is a list; an absent optional is `None`.
         """
 
+    def remember(self, store: Store, key: str) -> None:  # noqa: B027 - most engines have nothing to keep
+        """Keep whatever makes a later compile with `Effort(store=store, key=key)` faster."""
+
 
 class DeviceExecutable(ABC):
     """A subgraph compiled for a device with its own memory space, weights already there."""
@@ -155,6 +158,9 @@ class DeviceExecutable(ABC):
         Input buffers may repeat and are never changed; each output buffer is distinct from all others.
         Different launches of one executable may be called from different threads.
         """
+
+    def remember(self, store: Store, key: str) -> None:  # noqa: B027 - most engines have nothing to keep
+        """Keep whatever makes a later compile with `Effort(store=store, key=key)` faster."""
 
 
 Executable = HostExecutable | DeviceExecutable
