@@ -41,7 +41,7 @@ Steps = Generator[None, None, T]
 _BURST_SECONDS = 0.08
 _MOST_ROUNDS = 7
 _CLEAR = 1.2
-"""One side wins at once if it is this many times faster in each of the first two rounds."""
+"""One side wins at once if it has been this many times faster in every timing."""
 _IN_REACH = 1.6
 """An engine whose one request takes this many times as long as another's on its hardware is not tried."""
 _WORTH_JOINING = 20.0
@@ -248,15 +248,15 @@ class Recruiting:
     def _beats(self, challengers: Sequence[Member], holders: Sequence[Member]) -> Steps[bool]:
         """Race two sides on the same requests, a round at a step."""
         sides = challengers, holders
-        count = max(map(self._count, sides))
+        ratios = [_team(challengers).seconds / _team(holders).seconds]
         rounds: tuple[list[float], list[float]] = [], []
         for number in range(1, _MOST_ROUNDS + 1):
             for side in (number % 2, 1 - number % 2):
-                rounds[side].append(self._burst(sides[side], count))
+                rounds[side].append(self._burst(sides[side], self._count(sides[side])))
             yield
             new, old = Timing(tuple(rounds[0])), Timing(tuple(rounds[1]))
-            ratios = [mine / theirs for mine, theirs in zip(*rounds, strict=True)]
-            clear = number >= 2 and (min(ratios) > _CLEAR or max(ratios) < 1 / _CLEAR)
+            ratios.append(new.rounds[-1] / old.rounds[-1])
+            clear = min(ratios) > _CLEAR or max(ratios) < 1 / _CLEAR
             if clear or self._remaining <= 0 or (number >= 4 and (new.beats(old) or old.beats(new))):
                 break
         new, old = Timing(tuple(rounds[0])), Timing(tuple(rounds[1]))
@@ -276,8 +276,10 @@ class Recruiting:
         """Enough requests for a timing, in a number that leaves no stream idle at the end."""
         team, first = _team(members), members[0].replica
         alone = len(members) == 1 and len(first.shares) == 1
-        unit = first.width if alone else 2 * team.in_flight
-        return unit * math.ceil(max(_BURST_SECONDS / team.seconds, len(self._requests)) / unit)
+        # Several devices take a while to fill and to drain, which a longer timing makes up for.
+        least = 1 if alone else max(team.in_flight, 4 * first.width)
+        unit = math.lcm(first.streams if alone else 1, 1 if self._order.fixed else len(self._requests))
+        return unit * math.ceil(max(_BURST_SECONDS / team.seconds, least) / unit)
 
     def _burst(self, members: Sequence[Member], count: int) -> float:
         """Seconds a request, with the graph's own requests held back meanwhile."""

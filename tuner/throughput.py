@@ -32,8 +32,9 @@ SHARE = 1 / 3
 LEAST_SECONDS = 0.25
 """Less traffic than this is not worth a search, however small the model."""
 _COMPILE_BYTES_A_SECOND = 100e6
-_PAYBACK = 10.0
-"""One shape among many gets its own search once it has taken this many times as long as a search."""
+_PAYBACK, _LEAST_SHARE = 10.0, 0.1
+"""One shape among many gets its own search once it has taken ten times as long as a search, and a tenth of
+the traffic."""
 _BRIEF_SECONDS, _BRIEF_EVIDENCE = 100e-6, 4
 """A request this brief takes less than handing it to a thread, once so many have shown that."""
 _RECENT = 8
@@ -82,15 +83,17 @@ class Throughput:
 
         A caller that would only wait for it anyway says how many more it knows to be `coming`.
         """
-        if coming is not None:
-            self._coming = coming
-            if self._is_brief():
-                return self._run_here(inputs, present)
+        self._coming = coming or 0
+        if coming is not None and self._is_brief():
+            return self._run_here(inputs, present)
         own = [value.copy() if type(value) is np.ndarray else copy.deepcopy(value) for value in inputs]
-        signature = self._router.signature(own)
+        signature, untuned = self._router.signature(own), self._router.latest is None
 
         def finish(outputs: list[Any], seconds: float) -> T:
-            if self._tunes:
+            if untuned:
+                # It waited for the graph's first tuning, so its time says nothing about the traffic.
+                self._plain.pace, self._plain.answered = 0.0, 0
+            elif self._tunes:
                 self._account(signature, own, seconds)
             return present(outputs)
 
@@ -177,7 +180,7 @@ class Throughput:
         """Search for this shape if it makes most of the traffic or much of it, else for any shapes."""
         router = self._router
         own = [inputs for each, inputs in self._recent if each == signature]
-        enough = max(self._least, _PAYBACK * self._longest_search)
+        enough = max(self._least, _PAYBACK * self._longest_search, _LEAST_SHARE * self._served)
         dominant = 4 * len(own) > 3 * _RECENT and not self._searched
         recurs = bool(self._searched or router.general is None) and self._tallies[signature] > enough
         if not router.tuner.is_open or dominant or recurs:

@@ -1,0 +1,172 @@
+"""What `map` tunes itself to: replicas, a pipeline or an engine's settings, verified and remembered."""
+
+import itertools
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import trivium
+from tests.graphs import expected, normal, parse, perceptron
+from trivium.profiles.machine import Machine
+from trivium.scheduler import failover
+from trivium.tuner import recruiting, throughput
+from trivium.tuner.accuracy import error
+
+MODEL = perceptron(2)
+REQUESTS = [{"x": normal(128, 256, seed=seed)} for seed in range(3)]
+
+
+@pytest.fixture(autouse=True)
+def brisk(monkeypatch):
+    monkeypatch.setenv("TRIVIUM_DISABLE", "isolation")
+    monkeypatch.setattr(recruiting, "_BURST_SECONDS", 0.01)
+    monkeypatch.setattr(recruiting, "_MOST_ROUNDS", 3)
+
+
+@pytest.fixture
+def device(made_up):
+    """A made-up device that serves one request at a time, taking these seconds for each operation named."""
+
+    def add(name, kind, seconds, **fields):
+        provider, busy = made_up(name, kind, **fields), threading.Lock()
+        seconds = seconds if isinstance(seconds, dict) else {"matmul0_op": seconds}
+
+        def occupy(operation, precision):
+            if operation.name in seconds:
+                with busy:
+                    time.sleep(seconds[operation.name])
+            return 0.0
+
+        provider.seconds = occupy
+        provider.time_operations = lambda device, model, *_: {
+            each.name: seconds.get(each.name, 1e-5) for each in model.operations
+        }
+        return provider
+
+    return add
+
+
+def stream(graph, until, model=MODEL, requests=REQUESTS):
+    """Map until `until(count)` holds, checking every answer."""
+    wanted = [expected(model, each)["y"] for each in requests]
+    deadline = time.monotonic() + 60
+    with graph.map(requests * 100_000) as results:
+        for count, (outputs, answer) in enumerate(zip(results, itertools.cycle(wanted))):
+            assert error(outputs["y"], answer) <= 1e-4
+            assert time.monotonic() < deadline
+            if until(count):
+                return
+
+
+def tune(graph, *arguments):
+    stream(graph, lambda _: graph._throughput.is_tuned, *arguments)
+    stream(graph, lambda count: count == 10, *arguments)
+    return " ".join(graph.explain().split())
+
+
+def test_replicas_share_the_work_are_remembered_and_survive_a_loss(device, monkeypatch):
+    gpu, npu = device("one", "gpu", 0.008), device("two", "npu", 0.012)
+    options = {"devices": ["one", "two"], "tolerance": 1e-4}
+    with trivium.compile(MODEL, **options) as graph:
+        assert "map uses 2 replicas" in tune(graph)
+        assert graph.devices == ["gpu", "npu"]
+        graph.run(REQUESTS[0])
+        assert graph.devices == list(graph.plan.kinds)
+
+    monkeypatch.setattr(recruiting.Recruiting, "_search", None)
+    with trivium.compile(MODEL, **options) as graph:
+        assert "2 replicas" in tune(graph) and "from the cache" in graph._throughput.notes()[0]
+        gpu.launches = npu.launches = 0
+        stream(graph, lambda count: count == 30)
+        assert min(gpu.launches, npu.launches) > 3
+
+        def lose(count):
+            npu.lost = count > 5
+            return count == 40
+
+        monkeypatch.setattr(failover, "PATIENCE", failover.Patience(retry_seconds=600))
+        with pytest.warns(RuntimeWarning, match="two:0") as caught:
+            stream(graph, lose)
+        assert len(caught) == 1
+        assert graph.devices == ["gpu"]
+        assert "map has left two:0" in " ".join(graph.explain().split())
+
+
+def test_a_pipeline_wins_where_each_device_is_good_at_one_half(device):
+    device("one", "gpu", {"matmul0_op": 0.005, "matmul1_op": 0.03})
+    device("two", "gpu", {"matmul0_op": 0.03, "matmul1_op": 0.005})
+    with trivium.compile(MODEL, devices=["one", "two"]) as graph:
+        tune(graph)
+        (member,) = graph._throughput.reported.members
+        assert [each.device.id for each in member.plan.subgraphs] == ["one:0", "two:0"]
+        assert member.replica.width > 2
+
+
+def test_devices_on_the_same_hardware_give_one_replica(device):
+    device("one", "gpu", 0.008, hardware="chip")
+    device("two", "gpu", 0.009, hardware="chip")
+    with trivium.compile(MODEL, devices=["one", "two"]) as graph:
+        tune(graph)
+        assert len(graph._throughput.reported.members) == 1
+
+
+def test_a_wrong_device_never_answers(device):
+    device("one", "gpu", 0.004)
+    device("two", "gpu", 0.02).wrong = {"Neg"}
+    with trivium.compile(MODEL, devices=["one", "two"]) as graph:
+        assert "map does not use two:0: it failed verification" in tune(graph)
+
+
+@pytest.mark.parametrize("wish", [{"prefer": "two"}, {"pin": {"MatMul": "two"}}])
+def test_the_callers_wishes_bind_every_replica(device, wish):
+    device("one", "gpu", 0.004)
+    device("two", "gpu", 0.006)
+    with trivium.compile(MODEL, devices=["one", "two"], **wish) as graph:
+        tune(graph)
+        for member in graph._throughput.reported.members:
+            assert {member.plan.placement[f"matmul{i}_op"].id for i in range(2)} == {"two:0"}
+
+
+def test_nothing_is_tuned_for_a_short_map_a_saved_plan_or_no_budget(device, tmp_path, monkeypatch):
+    devices = device("one", "gpu", 0.002), device("two", "gpu", 0.002)
+
+    def compiles(requests, **options):
+        with trivium.compile(MODEL, devices=["one", "two"], **options) as graph:
+            before = sum(each.compiles for each in devices)
+            assert len(list(graph.map(requests))) == len(requests)
+            assert "map runs this plan" in graph.explain()
+            graph.save_plan(tmp_path / "plan.json")
+        return sum(each.compiles for each in devices) - before
+
+    monkeypatch.setattr(throughput, "LEAST_SECONDS", 0)
+    assert compiles(REQUESTS * 10, budget=0) == 0
+    assert compiles(REQUESTS * 10, plan=tmp_path / "plan.json") == 0
+    monkeypatch.setattr(throughput, "LEAST_SECONDS", 60)
+    assert compiles(REQUESTS * 10) == 0
+
+
+OPEN = parse(
+    "g (float[N, 256] x) => (float[N, 256] y) { matmul0 = MatMul(x, w) y = Tanh(matmul0) }",
+    w=normal(256, 256, scale=0.06),
+)
+
+
+@pytest.mark.skipif(Machine.current().cores < 2, reason="one core has no settings for throughput")
+def test_mixed_shapes_race_the_real_engines_settings(cache_dir):
+    requests = [{"x": normal(rows, 256, seed=rows)} for rows in (300, 500, 400, 700)]
+    with trivium.compile(OPEN, samples=requests[:1], budget=3) as graph:
+        text = tune(graph, OPEN, requests)
+        assert "map uses" in text and "concurrency=" in text
+        assert list(graph._throughput._lineups) == [throughput._ANY]
+
+
+def test_a_rare_shape_does_not_reach_replicas_that_were_made_for_another(device):
+    device("one", "gpu", 0.006)
+    device("two", "gpu", 0.006)
+    usual, rare = ({"x": normal(rows, 256)} for rows in (512, 7))
+    with trivium.compile(OPEN, samples=[usual], devices=["one", "two"]) as graph:
+        assert "map uses 2 replicas" in tune(graph, OPEN, [usual])
+        for inputs, outputs in zip([usual, rare] * 5, graph.map([usual, rare] * 5), strict=True):
+            np.testing.assert_allclose(outputs["y"], expected(OPEN, inputs)["y"], atol=1e-5)
