@@ -31,6 +31,8 @@ _ABANDONED_AFTER = 3600 * 10**9
 """Nanoseconds after which a partial file must belong to a writer that was killed."""
 
 _reported: set[Path] = set()
+_room: dict[tuple[Path, int], int] = {}
+"""By folder and limit, the bytes that this process may write before it measures the folder again."""
 
 
 class _File(NamedTuple):
@@ -52,8 +54,6 @@ class Cache:
         path = path or os.environ.get("TRIVIUM_CACHE_DIR") or platformdirs.user_cache_dir("trivium", False)
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.limit = _limit_from_environment() if limit is None else limit
-        self._room = 0
-        """Bytes that may be written before the folder is measured again."""
 
     def __repr__(self) -> str:
         return f"Cache({str(self.path)!r}, limit={self.limit})"
@@ -90,8 +90,8 @@ class Cache:
             _remove(path)  # an older value must not outlive the attempt to replace it
             self._report(error)
             return
-        self._room -= size
-        if self._room < 0:
+        room = _room[self.path, self.limit] = _room.get((self.path, self.limit), 0) - size
+        if room < 0:
             self._trim()
 
     def usage(self) -> dict[str, tuple[int, int]]:
@@ -151,7 +151,7 @@ class Cache:
                 if _remove(entry.path):
                     total -= entry.size
         # Other processes write too, so each takes only a small share of the room before it looks again.
-        self._room = (self.limit - total) // 16
+        _room[self.path, self.limit] = (self.limit - total) // 16
 
     def _report(self, error: OSError) -> None:
         level = logging.DEBUG if self.path in _reported else logging.WARNING

@@ -8,9 +8,10 @@ import math
 import os
 import platform
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,8 @@ _FEATURES = frozenset(
     {"avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "avx512_fp16", "amx_bf16", "amx_int8"}
     | {"asimddp", "asimdhp", "bf16", "i8mm", "sve", "sve2", "sme"}
 )
+_QUOTA_SECONDS = 10.0
+"""A container's quota can change while it runs, but reading it costs as much as compiling a tiny graph."""
 
 
 @dataclass(frozen=True)
@@ -147,12 +150,17 @@ def _sysctl(name: str) -> str:
 
 def _usable_cores() -> int:
     if sys.platform == "linux":
-        return min([len(os.sched_getaffinity(0)), *_quotas(Path("/"))])
+        return min([len(os.sched_getaffinity(0)), *_recent_quotas(time.monotonic() // _QUOTA_SECONDS)])
     if sys.platform == "win32":
         import psutil
 
         return len(psutil.Process().cpu_affinity() or ()) or os.cpu_count() or 1
     return os.cpu_count() or 1
+
+
+@lru_cache(maxsize=1)
+def _recent_quotas(period: float) -> tuple[int, ...]:
+    return tuple(_quotas(Path("/")))
 
 
 def _quotas(root: Path) -> Iterator[int]:
