@@ -105,7 +105,9 @@ def main():
         if "gpu" in arguments.on and gpu is None:
             report.unmeasurable("GPU", "wgpu found no adapter")
         elif "gpu" in arguments.on:
-            measure(report, trivium.create_context(devices=[gpu.id], emulate=True), "GPU", 224, gpu.emulated)
+            context = trivium.create_context(devices=[gpu.id], emulate=True)
+            # At full size a stand-in would take minutes to tune, and would hide every overhead.
+            measure(report, context, "GPU", 64 if gpu.emulated else 224, gpu.emulated)
     report.finish()
 
 

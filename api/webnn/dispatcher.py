@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections import OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
@@ -128,8 +128,8 @@ class Dispatcher:
         failover = router.route(list(feed.values())).failover
         base = failover.active
         # One tensor cannot go to two homes.
-        repeated = len(set(inputs.values())) < len(inputs)
-        fixed_inputs = {name: each.home for name, each in inputs.items() if each.fixed or repeated}
+        counts = Counter(inputs.values())
+        fixed_inputs = {name: each.home for name, each in inputs.items() if each.fixed or counts[each] > 1}
         fixed_outputs = {name: each.home for name, each in outputs.items() if each.fixed}
         resident = any(fixed_inputs.values()) or any(fixed_outputs.values())
         # The ordinary way is also the one that tries a failed device again.

@@ -72,8 +72,12 @@ def _survey(devices: tuple[Device, ...]) -> tuple[dict[str, list[_Probe]], list[
     by_size = [_Probe("relu", ("float32",), (size,)) for size in _SIZES]
     works = _supported(devices, [*itertools.chain(*by_type.values()), *by_size])
     bases = (next((probe for probe in probes if probe in works), None) for probes in by_type.values())
-    by_rank = [probe for base in bases if base for probe in _at_each_rank(base)]
-    return by_type, by_size, works | _supported(devices, by_rank)
+    ladders = [_at_each_rank(base) for base in bases if base]
+    works |= _supported(devices, [probe for ladder in ladders for probe in (ladder[0], ladder[-1])])
+    # An operator that runs at the lowest and the highest rank is taken to run at those between.
+    whole = [ladder for ladder in ladders if ladder[0] in works and ladder[-1] in works]
+    works |= _supported(devices, [probe for ladder in ladders if ladder not in whole for probe in ladder])
+    return by_type, by_size, works.union(*whole)
 
 
 def _independent(operator: str) -> dict[str, Limit]:

@@ -9,13 +9,14 @@ CONTRADICTED = {
     "l2Pool2d float32 4D tensor options.outputSizes ignores options.roundingType=floor": (
         "section l2Pool2d takes the square root, which the case leaves out at the corners"
     ),
+    "batchNormalization options.axis=0 + gelu": (
+        "section gelu's formula, in float64, is 34 ULP from what the case expects, and the case allows 24"
+    ),
     "[pad] Throw if building pad for scalar input.": "section pad allows any rank",
     "[prelu] Throw if the shape of slope is not broadcastable to the shape of input.": (
         "section prelu broadcasts, and the case passes one operand twice"
     ),
 }
-IMPRECISE = {"batchNormalization options.axis=0 + gelu"}
-"""Where `1 + erf(x)` nearly cancels, onnxruntime's GELU is a few units further off than the case allows."""
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +34,7 @@ def test_validation(public_data):
 def test_conformance(conformance, exported):
     outcomes = run_conformance(conformance, None if exported else trivium.create_context(accelerated=False))
     assert outcomes.refused == {}
-    assert {
-        name: fault for name, fault in outcomes.wrong.items() if name not in {*CONTRADICTED, *IMPRECISE}
-    } == {}
+    assert {name: fault for name, fault in outcomes.wrong.items() if name not in CONTRADICTED} == {}
     assert len(outcomes.passed) >= 0.995 * len(conformance)
 
 

@@ -101,6 +101,8 @@ def test_a_constant_on_the_gpu_is_never_copied(context, own_device, transfers):
     assert transfers == {}
     np.testing.assert_allclose(y, np.maximum(X @ W, 0), atol=1e-5)
     np.testing.assert_allclose(graph.run({"x": -X})["y"], np.maximum(-X @ W, 0), atol=1e-5)
+    (mapped,) = graph.map([{"x": X}])
+    np.testing.assert_allclose(mapped["y"], np.maximum(X @ W, 0), atol=1e-5)
 
 
 def test_a_constant_that_the_cpu_needs_is_fetched_once(context, own_device, transfers):
