@@ -32,12 +32,8 @@ def softmax(call: Call, x: Tensor, *, axis: int | None = None) -> Tensor:
         result = layers.softmax(rows, axis)
     else:
         shifted = elementwise(lambda value, top: value - top, rows, reductions.largest(rows, [axis]))
-        # The peak's own 1 is kept out of the sum, so that a probability near 1 keeps its small logarithm.
-        peaks = reductions.total(elementwise(lambda value: where(value.equals(0), 1, 0), shifted), [axis])
-        rest = reductions.total(
-            elementwise(lambda v: where(v.equals(0), 0, apply("exp", v)), shifted), [axis]
-        )
-        logs = elementwise(lambda ones, others: apply("log1p", ones - 1 + others), peaks, rest)
+        powers = elementwise(lambda value: apply("exp", value), shifted)
+        logs = reductions.log_of_powers(reductions.total(powers, [axis]))
         result = elementwise(lambda value, log: value - log, shifted, logs)
     return cast(reshape(result, x.shape), x.dtype)
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from trivium.providers.wgpu.ir import node
 from trivium.providers.wgpu.ir.node import BOOL, Value, apply, constant, where
 from trivium.providers.wgpu.ir.tensor import (
+    Computed,
     Indices,
     Tensor,
     cast,
@@ -96,10 +98,42 @@ def log_sum(x: Tensor, axes: Sequence[int]) -> Tensor:
     return _each("log", total(real(x), axes))
 
 
+def log_of_powers(sums: Tensor) -> Tensor:
+    """The logarithm of a sum of exponentials that were shifted by their peak.
+
+    The peak's own 1 is counted apart from the other terms, which adding to it would round away. So a
+    probability near 1 keeps its small logarithm.
+    """
+    if not isinstance(sums, Computed) or sums.value.operator != "reduce" or sums.value.detail[0] != "add":
+        return _each("log", sums)
+    term, inner = sums.value.arguments[0], sums.value.detail[1]
+
+    def part(value: Value) -> Tensor:
+        return Computed(sums.shape, sums.axes, node.reduction("add", inner, value, constant(0, value.dtype)))
+
+    def joined(ones: Value, rest: Value) -> Value:
+        return where(ones > 0, apply("log1p", ones - 1 + rest), apply("log", rest))
+
+    return elementwise(joined, part(where(term.equals(1), 1, 0)), part(where(term.equals(1), 0, term)))
+
+
+def logarithm(call: Call, x: Tensor) -> Tensor:
+    """`Log`, which recognises the end of a log-softmax that is spelt out."""
+    summing = call.model.producers.get(call.operation.inputs[0])
+    raising = summing and summing.op_type == "ReduceSum" and call.model.producers.get(summing.inputs[0])
+    if not raising or raising.op_type != "Exp":
+        return cast(_each("log", real(x)), x.dtype)
+    # Look behind the cast and the reshape with which `reduction` ends.
+    sums = x
+    while isinstance(sums, Computed) and sums.value.operator in ("cast", "load") and sums.reads():
+        (sums,) = sums.reads()
+    return cast(reshape(log_of_powers(real(sums)), x.shape), x.dtype)
+
+
 def log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     peak = elementwise(lambda top: where(apply("is_inf", top, dtype=BOOL), 0, top), largest(real(x), axes))
     powers = elementwise(lambda value, top: apply("exp", value - top), x, peak)
-    return elementwise(lambda value, top: value + top, log_sum(powers, axes), peak)
+    return elementwise(lambda value, top: value + top, log_of_powers(total(powers, axes)), peak)
 
 
 def cumulative(call: Call, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:

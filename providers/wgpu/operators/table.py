@@ -95,7 +95,7 @@ OPERATORS: dict[str, Lowering] = MOVING | {
     "IsNaN": scalar("is_nan"),
     "Less": scalar("less"),
     "LessOrEqual": scalar("less_equal"),
-    "Log": scalar("log"),
+    "Log": reductions.logarithm,
     "Log1p": scalar("log1p"),
     "Max": variadic("max"),
     "Mean": arithmetic.mean,

@@ -90,7 +90,7 @@ class Draw:
 
 
 class Case:
-    """One operation. An input is an array or a `Fixed` one. An input or attribute that is `None` is absent."""
+    """One operation. An input is an array or a `Fixed` one. Whatever is `None` is left out."""
 
     def __init__(self, op_type, *inputs, outputs=1, opset=23, slack=0, **attributes):
         """`slack` is how far an integer result may be out, where the engines round in another order."""

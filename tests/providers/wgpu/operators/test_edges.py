@@ -76,3 +76,15 @@ def test_an_lstm_with_every_input_fits_eight_bindings(minimum_gpu):
     inputs = [draw.array(shape) for shape in ([3, 2, 4], [1, 20, 4], [1, 20, 5], [1, 40])]
     states = [draw.array(shape) for shape in ([1, 2, 5], [1, 2, 5], [1, 15])]
     Case("LSTM", *inputs, np.int32([3, 0]), *states, outputs=3, hidden_size=5).check(minimum_gpu)
+
+
+@pytest.mark.parametrize("keepdims", [0, 1])
+def test_the_logarithm_of_a_sum_of_exponentials_keeps_small_results(minimum_gpu, keepdims):
+    feeds = {"x": np.float32([[0, -20, -19], [-30, -31, -40], [0, 0, 5], [-np.inf] * 3])}
+    nodes = [
+        node("Exp", "x", "e"),
+        node("ReduceSum", "e axes", "s", keepdims=keepdims),
+        node("Log", "s", "y"),
+    ]
+    (result,) = run(prepare(build(nodes, feeds, {"axes": np.int64([1])}), feeds), feeds, minimum_gpu)
+    np.testing.assert_allclose(result.ravel(), np.logaddexp.reduce(feeds["x"].astype(np.float64), 1), 1e-5)
