@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from trivium.graph.errors import DataError, DeviceError, ModelError, TriviumError, UnsupportedError
 
 if TYPE_CHECKING:
+    from trivium.cluster.distributed import DistributedGraph, distribute
     from trivium.compiled import Graph
     from trivium.context import Context, compile, create_context, devices
     from trivium.graph.custom import CustomOperator
@@ -20,6 +21,7 @@ __all__ = [
     "CustomOperator",
     "DataError",
     "DeviceError",
+    "DistributedGraph",
     "Graph",
     "GraphBuilder",
     "InferenceSession",
@@ -31,12 +33,14 @@ __all__ = [
     "compile",
     "create_context",
     "devices",
+    "distribute",
 ]
 
 # Loaded on first use, so that importing the package costs nothing.
 _HOMES = {
     "Context": "trivium.context",
     "CustomOperator": "trivium.graph.custom",
+    "DistributedGraph": "trivium.cluster.distributed",
     "Graph": "trivium.compiled",
     "InferenceSession": "trivium.session",
     "GraphBuilder": "trivium.webnn.builder",
@@ -45,6 +49,7 @@ _HOMES = {
     "compile": "trivium.context",
     "create_context": "trivium.context",
     "devices": "trivium.context",
+    "distribute": "trivium.cluster.distributed",
 }
 
 

@@ -35,7 +35,8 @@ def serve(
     ] = "127.0.0.1",
     port: Annotated[int, option("--port", value="N", help="0 takes any free port.", panel=_SERVER)] = 8000,
     name: Annotated[
-        str | None, option("--name", value="NAME", help="The model's name; by default its file's.", panel=_SERVER)
+        str | None,
+        option("--name", value="NAME", help="The model's name; by default its file's.", panel=_SERVER),
     ] = None,
     max_batch: Annotated[
         int, option("--max-batch", value="ROWS", help="The most rows to merge requests into.", panel=_SERVER)
@@ -103,7 +104,9 @@ def _listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-        raise DataError(f"cannot listen on {host}:{port}: {cause}. Choose another --port or --host.") from error
+        raise DataError(
+            f"cannot listen on {host}:{port}: {cause}. Choose another --port or --host."
+        ) from error
 
 
 def _run(application: Any, listener: socket.socket, announce: Callable[[], None]) -> None:

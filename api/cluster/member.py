@@ -1,0 +1,186 @@
+"""One actor as the driver sees it: placed and restarted by Ray, and given its model again each time."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
+
+from trivium.cluster.demand import Demand
+from trivium.cluster.runtime import session
+from trivium.cluster.worker import Job, Site, Unloaded, Worker
+from trivium.graph import errors
+from trivium.graph.errors import DeviceError, TriviumError
+
+logger = logging.getLogger(__name__)
+
+DEPTH = 4
+"""Requests in flight for each actor: enough to hide a round trip that takes thrice the computing."""
+_MOST_DEATHS = 3
+_HEARTBEAT_SECONDS = 1.0
+_RETRY_SECONDS = 5.0
+_PUBLIC_ERRORS = (errors.DataError, errors.ModelError, errors.UnsupportedError, DeviceError)
+
+SHUT_DOWN = "Ray was shut down, and took the workers with it. Distribute the model again."
+
+
+class Lost(Exception):
+    """A call got no answer, because a process, a node or an object was lost. It may be made again."""
+
+
+class Member:
+    """Lives on the fleet's event loop, and is used from no other thread."""
+
+    def __init__(self, name: str, demand: Demand, timeout: float, peers: Sequence[Member]) -> None:
+        self.name = name
+        self.site: Site | None = None
+        self.job: Job | None = None
+        self.restarts = 0
+        self.failure: TriviumError | None = None
+        """Why it has not come back, once it has had its time to."""
+        self.lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        """Completes when the process that holds the model now is lost."""
+        self.lost.set_result(None)
+        self._demand, self._timeout, self._peers = demand, timeout, peers
+        self._session = session()
+        self._actor = self._create()
+
+    @property
+    def is_ready(self) -> bool:
+        return not self.lost.done()
+
+    @property
+    def turn(self) -> int:
+        """The number of workers on its node that come before it."""
+        node = self.site and self.site.node
+        return sum((peer.site and peer.site.node) == node for peer in self._peers[: self._peers.index(self)])
+
+    def submit(self, method: str, *arguments: Any, **options: Any) -> Any:
+        """Start a call, and return its handle or handles. `options` are Ray's."""
+        self._check_session()
+        bound = getattr(self._actor, method)
+        return (bound.options(**options) if options else bound).remote(*arguments)
+
+    async def ask(self, method: str, *arguments: Any) -> Any:
+        """A quick call, which does not wait behind requests."""
+        return await receive(self.submit(method, *arguments, concurrency_group="control"))
+
+    async def call(self, method: str, arguments: Callable[[], Sequence[Any]]) -> Any:
+        """A call that needs no loaded model, and so can be made again after a restart."""
+        cause = None
+        for _ in range(_MOST_DEATHS):
+            await self.place()
+            try:
+                return await receive(self.submit(method, *arguments()))
+            except Lost as error:
+                cause = error
+        raise DeviceError(
+            f"{self.name} died {_MOST_DEATHS} times while preparing the model, perhaps for lack of memory. "
+            f"Use more stages or larger nodes. Ray says: {cause}"
+        )
+
+    async def place(self) -> Site:
+        """Wait until the actor runs somewhere."""
+        cause = None
+        for _ in range(_MOST_DEATHS):
+            # With retries, a call waits through a restart and fails only if Ray has given the actor up.
+            handle = self.submit("site", concurrency_group="control", max_task_retries=-1)
+            try:
+                site = self.site = await asyncio.wait_for(receive(handle), self._timeout)
+                return site
+            except TimeoutError:
+                raise self._unplaced() from None
+            except Lost as error:
+                cause = error
+                if isinstance(error.__cause__, ActorDiedError):
+                    self.stop()
+                    self._actor = self._create()
+        raise DeviceError(f"{self.name} cannot start. Is Trivium installed on every node? Ray says: {cause}")
+
+    async def load(self, job: Job) -> None:
+        self.job = job
+        await self.call("load", lambda: (job, self.turn))
+        self.failure = None
+        if not self.is_ready:
+            self.lost = asyncio.get_running_loop().create_future()
+
+    async def probe(self) -> None:
+        """Find out whether the actor still holds its model."""
+        lost = self.lost
+        try:
+            healthy = lost.done() or await self.ask("is_loaded")
+        except (Lost, DeviceError) as error:
+            logger.info("%s does not answer: %s", self.name, error)
+            healthy = False
+        if not (healthy or lost.done()):
+            lost.set_result(None)
+
+    async def watch(self, changed: Callable[[], None]) -> None:
+        """Bring the model back whenever it is lost."""
+        while True:
+            while self.is_ready:
+                await asyncio.wait([self.lost], timeout=_HEARTBEAT_SECONDS)
+                await self.probe()
+            if session() != self._session:
+                return
+            logger.warning("%s was lost. It is being restarted, and its requests are sent again.", self.name)
+            self.restarts += 1
+            while not self.is_ready:
+                try:
+                    assert self.job is not None
+                    await self.load(self.job)
+                except TriviumError as error:
+                    logger.info("%s is not back yet: %s", self.name, error)
+                    self.failure = error
+                changed()
+                if not self.is_ready:
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+    def stop(self) -> None:
+        if session() == self._session:
+            ray.kill(self._actor)
+
+    def _create(self) -> Any:
+        self._check_session()
+        actor = ray.remote(concurrency_groups={"control": 1})(Worker)
+        return actor.options(
+            **self._demand.actor_options(),
+            max_restarts=-1,
+            max_concurrency=DEPTH,
+            scheduling_strategy="SPREAD",
+        ).remote()
+
+    def _check_session(self) -> None:
+        if session() != self._session:
+            raise DeviceError(SHUT_DOWN)
+
+    def _unplaced(self) -> DeviceError:
+        self._check_session()
+        free, total = map(self._demand.describe, (ray.available_resources(), ray.cluster_resources()))
+        return DeviceError(
+            f"Ray did not start {self.name} within {self._timeout:g} s. It needs {self._demand} on one node; "
+            f"the whole cluster has {free or 'none'} free, of {total or 'none'}. "
+            "Close other distributed models, add nodes, or give a longer timeout=."
+        )
+
+
+async def receive(handle: Any) -> Any:
+    """A call's result. The worker's own errors arrive as Trivium's, and anything else as `Lost`."""
+    try:
+        return await asyncio.wrap_future(handle.future())
+    except RayTaskError as error:
+        cause = error.cause
+        while isinstance(cause, RayTaskError):
+            cause = cause.cause
+        if isinstance(cause, RayError | Unloaded):
+            raise Lost(str(cause)) from error
+        for public in _PUBLIC_ERRORS:
+            if isinstance(cause, public):
+                raise public(str(cause)) from error
+        raise DeviceError(f"a worker failed with {type(cause).__name__}: {cause}") from error
+    except RayError as error:
+        raise Lost(str(error)) from error

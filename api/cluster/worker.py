@@ -1,0 +1,146 @@
+"""What runs inside an actor: one compiled model, which is a replica or a stage."""
+
+from __future__ import annotations
+
+import os
+import socket
+import statistics
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import ray
+
+from trivium.cluster.allotment import RESERVE, Allotment
+from trivium.cluster.options import Options
+from trivium.cluster.shipping import SharedModel
+from trivium.compiled import Graph
+from trivium.profiles.cache import Cache
+from trivium.profiles.measure import device_profile
+from trivium.profiles.profile import DeviceProfile
+from trivium.providers.interface import Settings
+from trivium.tuner.compiler import Compiler
+from trivium.tuner.reference import Reference
+from trivium.tuner.samples import Feed
+
+
+class Unloaded(Exception):
+    """The actor was restarted, and has not been given its model again."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an actor runs."""
+
+    node: str
+    host: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class Job:
+    """What an actor is to run, and where its outputs go."""
+
+    model: SharedModel
+    options: Options
+    results: tuple[str, ...]
+    """The outputs that are for the caller."""
+    forwards: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
+    """The outputs that each later stage reads."""
+    position: int = 0
+
+
+@dataclass(frozen=True)
+class Status:
+    devices: list[str]
+    explanation: str
+    threads: int | None
+    weight_bytes: int
+    note: str
+
+
+class Worker:
+    """Several calls run at once so that fetching overlaps computing, but only one of them computes."""
+
+    def __init__(self) -> None:
+        self._loaded: tuple[Job, Graph] | None = None
+        self._computing = threading.Lock()
+
+    def site(self) -> Site:
+        return Site(ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid())
+
+    def is_loaded(self) -> bool:
+        return self._loaded is not None
+
+    def load(self, job: Job, turn: int) -> None:
+        context = Allotment.current().context(job.options.context, turn)
+        self._loaded = job, job.options.compiled(context, job.model.open())
+
+    @ray.method(num_returns=2)
+    def run(self, given: Feed, *earlier: Mapping[int, Any]) -> tuple[dict[int, Any], tuple[Feed, float]]:
+        """The handles of tensors for later stages; and the caller's results, with the time that they took."""
+        job, graph = self._current()
+        inputs = dict(given)
+        for parcel in ray.get([handles[job.position] for handles in earlier]):
+            inputs.update(parcel)
+        with self._computing:
+            start = time.perf_counter()
+            outputs = graph.run(inputs)
+            seconds = time.perf_counter() - start
+        # Ray would route a small return value through the driver. One that is put goes from node to node.
+        handles = {
+            position: ray.put({name: outputs[name] for name in names})
+            for position, names in job.forwards.items()
+        }
+        return handles, ({name: outputs[name] for name in job.results}, seconds)
+
+    def status(self, explained: bool, operations: bool) -> Status:
+        _, graph = self._current()
+        allotment = Allotment.current()
+        unused = allotment.managed and not allotment.gpus
+        return Status(
+            graph.devices,
+            graph.explain(operations=operations) if explained else "",
+            graph._inventory.options.threads,
+            graph._source.weight_bytes,
+            f"This node has GPUs that Ray hands out, and this worker has none. {RESERVE}" * unused,
+        )
+
+    def profiles(self, options: Options, turn: int) -> list[DeviceProfile]:
+        """The speeds of the devices that this worker may use."""
+        context = Allotment.current().context(options.context, turn)
+        devices = [d for d in context.devices if d.role != "last-resort"] or context.devices
+        threads, measuring = context._inventory.options.threads, options.compile.budget > 0
+        return [device_profile(d, threads, Cache(), measuring and not d.emulated) for d in devices]
+
+    def offer(self, nbytes: int, count: int) -> tuple[list[Any], float]:
+        """Handles of test objects, and the seconds that storing one took."""
+        payload, handles, seconds = np.ones(nbytes, np.uint8), [], []
+        for _ in range(count):
+            start = time.perf_counter()
+            handles.append(ray.put(payload))
+            seconds.append(time.perf_counter() - start)
+        return handles, statistics.median(seconds)
+
+    def fetch(self, handles: Sequence[Any]) -> float:
+        """The seconds that fetching one of another worker's test objects took."""
+        seconds = []
+        for handle in handles:
+            start = time.perf_counter()
+            ray.get(handle)
+            seconds.append(time.perf_counter() - start)
+        return statistics.median(seconds)
+
+    def reference(self, job: Job, feeds: Sequence[Feed], turn: int) -> list[Feed]:
+        """The reference's outputs for the job's model."""
+        model, inventory = job.model.open(), Allotment.current().context(job.options.context, turn)._inventory
+        reference = Reference(inventory, Compiler(Cache()), Settings(threads=inventory.options.threads))
+        return [{name: each[name] for name in model.outputs} for each in reference.evaluate(model, feeds)]
+
+    def _current(self) -> tuple[Job, Graph]:
+        if self._loaded is None:
+            raise Unloaded
+        return self._loaded

@@ -1,0 +1,1 @@
+"""Answers many clients' requests: batching, and the Open Inference Protocol over HTTP."""
