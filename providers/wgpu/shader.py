@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import ChainMap
@@ -24,6 +25,7 @@ from trivium.providers.wgpu.ir.node import (
     loads,
     named,
     ravel,
+    reduction,
     substitute,
     unravel,
     variable,
@@ -241,6 +243,12 @@ class Shader:
                 return self._component(node.detail, ravel(node.arguments, node.detail.shape))
             case "load":
                 return self.read(node.detail, node.arguments).detail
+            case "add" if node.dtype == FLOAT32:
+                # Rounding a product before adding a constant would make the same error in every row.
+                for product, other in (node.arguments, node.arguments[::-1]):
+                    if product.operator == "mul" and product.variables and product not in self._known:
+                        texts = ", ".join(self.text(each) for each in (*product.arguments, other))
+                        return self.let(f"fma({texts})", FLOAT32).detail
         arguments = [self.text(argument) for argument in node.arguments]
         if all(argument.operator == "constant" for argument in node.arguments):
             # WGSL rejects a constant expression that overflows or divides by zero.
@@ -270,19 +278,24 @@ class Shader:
         """A sequential reduction, whose last axes are unrolled as far as they are short."""
         (operator, axes), (term, identity) = node.detail, node.arguments
         extents = [axis.extent for axis in axes]
-        looped = next(n for n in range(len(axes) + 1) if math.prod(extents[n:]) <= LONGEST_UNROLLED)
         self.hoist(term)
-        total = self.variable(identity) if looped else None
-        with self.loops(extents[:looped]) as outer:
-            result = None if total is None else total.get()
-            for inner in itertools.product(*map(range, extents[looped:])):
-                each = substitute(term, assign(axes, (*outer, *inner)))
-                result = each if result is None else apply(operator, result, each)
-                self.text(result)
-            assert result is not None
-            if total is None:
-                return result
-            total.set(result)
+        if math.prod(extents) <= LONGEST_UNROLLED:
+            places = itertools.product(*map(range, extents))
+            terms = [substitute(term, assign(axes, place)) for place in places]
+            return functools.reduce(lambda left, right: apply(operator, left, right), terms)
+        total = self.variable(identity)
+        if len(axes) > 1:
+            # Each level has a sum of its own, which keeps the rounding error of a long sum small.
+            with self.loop(extents[0]) as position:
+                rest = reduction(operator, axes[1:], substitute(term, {axes[0]: position}), identity)
+                total.set(apply(operator, total.get(), rest))
+            return total.get()
+        length = extents[0] if extents[0] <= 2 * LONGEST_UNROLLED else _block_length(extents[0])
+        with self.loop(-(-extents[0] // length), rolled=True) as block:
+            part = self.variable(identity)
+            with self.loop(length, rolled=True) as step, self.when(block * length + step < extents[0]):
+                part.set(apply(operator, part.get(), substitute(term, {axes[0]: block * length + step})))
+            total.set(apply(operator, total.get(), part.get()))
         return total.get()
 
     def _fresh(self, prefix: str) -> str:
@@ -305,6 +318,12 @@ class Shader:
         return Kernel(self.name, text, tuple(self._bindings), self._grid)
 
 
+def _block_length(count: int) -> int:
+    """About the square root, and a divisor if one is near."""
+    root = math.isqrt(count)
+    return next((length for length in range(root, 2 * root) if count % length == 0), root)
+
+
 @dataclass(frozen=True)
 class Variable:
     """A mutable scalar."""
@@ -319,9 +338,17 @@ class Variable:
     def set(self, value: Value) -> None:
         self.shader.line(f"{self.name} = {self.shader.text(value)};")
 
-    def add_products(self, pairs: Iterable[tuple[Value, Value]], start: Value | None = None) -> None:
-        """Add products to this float32, or to `start` instead, with fused multiply-adds."""
-        text = self.name if start is None else self.shader.text(start)
-        for left, right in pairs:
-            text = f"fma({self.shader.text(left)}, {self.shader.text(right)}, {text})"
+    def add_products(self, pairs: Iterable[tuple[Value, Value]], scale: Value | None = None) -> None:
+        """Add products to this float32, after multiplying it by `scale`.
+
+        They are summed among themselves first, so that only one rounding is as coarse as the total's.
+        """
+        (first, second), *rest = ((self.shader.text(a), self.shader.text(b)) for a, b in pairs)
+        text = f"{first} * {second}"
+        for left, right in rest:
+            text = f"fma({left}, {right}, {text})"
+        if scale is not None:
+            text = f"fma({self.name}, {self.shader.text(scale)}, {text})"
+        else:
+            text = f"{self.name} + {text}" if rest else f"fma({first}, {second}, {self.name})"
         self.shader.line(f"{self.name} = {text};")

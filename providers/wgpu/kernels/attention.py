@@ -28,6 +28,8 @@ from trivium.providers.wgpu.kernels.product import Product, extents, locate
 from trivium.providers.wgpu.kernels.registers import each_column
 from trivium.providers.wgpu.shader import Kernel, Shader
 
+_LONGEST_CHUNK = 64
+
 
 def find(stage: Stage) -> Product | None:
     """The product whose first side is the score of a query, and whose second is a column of the values."""
@@ -55,41 +57,33 @@ class StreamedAttention:
         places = [at | locate(scores.axes, row) for row in rows]
         formulas = [_unroll(substitute(scores.factor, place)) for place in places]
         columns = [substitute(values.factor, at | locate(values.axes, n)) for n in range(values.size)]
-        zero = constant(0, FLOAT32)
+        shader.hoist(*(factor for _, _, pairs in formulas for pair in pairs for factor in pair))
         # A finite start keeps exp(peak - peak) from being NaN while every score so far is -inf.
-        peaks = [shader.variable(constant(np.finfo(np.float32).min, FLOAT32)) for _ in rows]
-        totals = [shader.variable(zero) for _ in rows]
-        sums = [[shader.variable(zero) for _ in columns] for _ in rows]
-        shader.hoist(*(left for _, _, pairs in formulas for pair in pairs for left in pair))
+        whole = [_Softmax(shader, constant(np.finfo(np.float32).min, FLOAT32), values.size) for _ in rows]
 
-        with shader.loop(-(-key.extent // self.keys), rolled=True) as block:
-            keys = [block * self.keys + each for each in range(self.keys)]
-            found = _score(shader, formulas, key, keys)
-            weights, decays = [], []
-            for row, peak, total in zip(found, peaks, totals, strict=True):
-                row = [
-                    where(each < key.extent, score, -np.inf) for each, score in zip(keys, row, strict=True)
-                ]
-                before = after = peak.get()
-                for score in row:
-                    after = apply("max", after, score)
-                peak.set(after)
-                decays.append(apply("exp", before - after))
-                weights.append([apply("exp", score - after) for score in row])
-                total.set(sum(weights[-1], total.get() * decays[-1]))
-            # Past the end, the last key's values stand in, since whatever lies there could be NaN.
-            steps = [
-                {key: shader.pin(each.clamp(0, key.high)) if key.extent % self.keys else each}
-                for each in keys
-            ]
-            loaded = [[substitute(column, step) for step in steps] for column in columns]
-            shader.vectorize(*itertools.chain(*loaded))
-            for column, row in itertools.product(range(len(columns)), range(len(rows))):
-                pairs = zip(weights[row], loaded[column], strict=True)
-                sums[row][column].add_products(pairs, sums[row][column].get() * decays[row])
+        # Keys go in chunks with sums of their own, or many small weights would be lost beside one large one.
+        passes = -(-key.extent // self.keys)
+        chunks = -(-key.extent // _LONGEST_CHUNK)
+        length = -(-passes // chunks)
+        with shader.loop(chunks, rolled=True) as chunk:
+            parts = (
+                [_Softmax(shader, each.peak.get(), values.size) for each in whole] if chunks > 1 else whole
+            )
+            with shader.loop(length, rolled=True) as number:
+                keys = [(chunk * length + number) * self.keys + each for each in range(self.keys)]
+                # Past the end the last key stands in, since whatever lies there could be NaN.
+                safe = [shader.pin(each.clamp(0, key.high)) for each in keys]
+                found = _score(shader, formulas, key, safe)
+                loaded = [[substitute(column, {key: each}) for each in safe] for column in columns]
+                shader.vectorize(*itertools.chain(*loaded))
+                for part, row in zip(parts, found, strict=True):
+                    pairs = zip(keys, row, strict=True)
+                    part.take([where(each < key.extent, score, -np.inf) for each, score in pairs], loaded)
+            for each, part in zip(whole, parts if chunks > 1 else (), strict=False):
+                each.merge(part)
 
-        divisors = [total.get() for total in totals]
-        with each_column(shader, [[each.get() for each in row] for row in sums]) as (column, results):
+        divisors = [each.total.get() for each in whole]
+        with each_column(shader, [[each.get() for each in row.sums] for row in whole]) as (column, results):
             for row, place, result, divisor in zip(rows, places, results, divisors, strict=True):
                 result /= divisor
                 if product.node.detail[0] == "attend_or_zero":
@@ -97,6 +91,34 @@ class StreamedAttention:
                 with shader.when(row < scores.size):
                     stage.store(shader, {product.node: result, **place, **locate(values.axes, column)})
         return [shader.finish()]
+
+
+class _Softmax:
+    """A query's largest score so far, and its sums of weights and of weighted values relative to that."""
+
+    def __init__(self, shader: Shader, peak: Value, width: int) -> None:
+        self.peak = shader.variable(peak)
+        self.total, *self.sums = (shader.variable(constant(0, FLOAT32)) for _ in range(width + 1))
+
+    def take(self, scores: Sequence[Value], columns: Sequence[Sequence[Value]]) -> None:
+        peak = self.peak.get()
+        for score in scores:
+            peak = apply("max", peak, score)
+        decay, weights = self._raise_peak(peak), [apply("exp", score - peak) for score in scores]
+        self.total.set(self.total.get() * decay + sum(weights[1:], weights[0]))
+        for each, values in zip(self.sums, columns, strict=True):
+            each.add_products(zip(weights, values, strict=True), decay)
+
+    def merge(self, later: _Softmax) -> None:
+        decay = self._raise_peak(later.peak.get())
+        for own, other in zip((self.total, *self.sums), (later.total, *later.sums), strict=True):
+            own.set(own.get() * decay + other.get())
+
+    def _raise_peak(self, peak: Value) -> Value:
+        """Gives the factor by which the sums so far shrink."""
+        before = self.peak.get()
+        self.peak.set(peak)
+        return apply("exp", before - peak)
 
 
 _Formula = tuple[Value, Value | None, Sequence[Sequence[Value]]]
@@ -154,5 +176,5 @@ def candidates(product: Product, capabilities: Capabilities) -> list[StreamedAtt
         return []
     if not capabilities.software:
         return [StreamedAttention(1, 4, 64), StreamedAttention(1, 2, 32)]
-    shapes = ((2, 2), (1, 4), (2, 4), (4, 2)) if capabilities.shared_loads else ((4, 1), (2, 2))
+    shapes = ((2, 4), (1, 4), (2, 2), (4, 2)) if capabilities.shared_loads else ((4, 1), (2, 2))
     return [StreamedAttention(queries, keys, 8) for queries, keys in shapes]

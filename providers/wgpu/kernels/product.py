@@ -14,6 +14,7 @@ from trivium.providers.wgpu.ir.node import (
     loads,
     ravel,
     unravel,
+    walk,
 )
 from trivium.providers.wgpu.ir.tensor import Indices
 
@@ -70,6 +71,19 @@ class Product:
         )
         batch = tuple(axis for axis in axes if axis not in first.axes + second.axes)
         return cls(node, batch, node.detail[1], (first, second))
+
+    def take_bias(self, stage: Stage, axes: Sequence[Index]) -> tuple[Value, Value]:
+        """The bias that sums can start from, and the node whose value they then have.
+
+        Added last, a bias loses the same low bits in every row, and attention adds such errors up. It may
+        depend only on `axes`; without one, sums start from zero.
+        """
+        users = [node for node in walk(stage.value) if self.node in node.arguments]
+        if len(users) == 1 and users[0].operator == "add":
+            for bias in users[0].arguments:
+                if bias.operator == "load" and bias.variables <= set(axes):
+                    return bias, users[0]
+        return self.node.arguments[1], self.node
 
     def batch_of(self, side: Side) -> Indices:
         return tuple(axis for axis in self.batch if axis in side.factor.variables)

@@ -31,6 +31,7 @@ from trivium.providers.wgpu.kernels.product import Product, Side, extents, locat
 from trivium.providers.wgpu.shader import Kernel, Shader
 
 SIMD_LANES = 8
+_SHORTEST_BLOCK = 96
 _EXPECTED_RUNS = 50
 """Weighs a large tile's speed against the time that it takes to compile."""
 
@@ -59,30 +60,46 @@ class RegisterTiles:
         lefts = [substitute(own.factor, place) for place in places]
         rights = self._columns(product, shared, depth, at, column_tile, capabilities)
         zero = constant(0, FLOAT32)
-        totals = [[shader.variable(zero) for _ in rights] for _ in rows]
-
-        def accumulate(outer: Sequence[Index], inner: Sequence[Index]) -> None:
-            steps = [assign(depth, (*outer, each)) for each in inner]
-            a = [[substitute(left, each) for each in steps] for left in lefts]
-            b = [[substitute(right, each) for each in steps] for right in rights]
-            shader.vectorize(*itertools.chain(*b))
-            for column, row in itertools.product(range(self.columns), range(self.rows)):
-                totals[row][column].add_products(zip(a[row], b[column], strict=True))
-
-        # Each pass of a loop costs a masked store of every accumulator, so a pass takes several steps.
-        passes, rest = divmod(depth[-1].extent, step)
+        bias, biased = product.take_bias(stage, product.batch + shared.axes)
+        columns = (column_tile * self.columns + column for column in range(self.columns))
+        biases = [substitute(bias, at | locate(shared.axes, column)) for column in columns]
+        shader.vectorize(*biases)
+        sums = [[shader.variable(each) for each in biases] for _ in rows]
         shader.hoist(*lefts)
-        with shader.loops(extents(depth[:-1])) as outer:
-            with shader.loop(passes, rolled=True) as number:
-                accumulate(outer, [number * step + each for each in range(step)])
-            if rest:
-                accumulate(outer, [index(passes * step + each) for each in range(rest)])
+
+        # Summing in blocks keeps the rounding error of a deep product as small as a CPU library's.
+        longest, blocks = _blocks(depth, step)
+        lengths = [axis.extent // blocks if axis is longest else axis.extent for axis in depth]
+        totals = [[shader.variable(zero) for _ in rights] for _ in rows] if blocks > 1 else sums
+        with shader.loop(blocks, rolled=True) as block:
+
+            def accumulate(outer: Sequence[Index], inner: Sequence[Index]) -> None:
+                steps = [assign(depth, (*outer, each)) for each in inner]
+                for each in steps:
+                    each[longest] += block * (longest.extent // blocks)
+                a = [[substitute(left, each) for each in steps] for left in lefts]
+                b = [[substitute(right, each) for each in steps] for right in rights]
+                shader.vectorize(*itertools.chain(*b))
+                for column, row in itertools.product(range(self.columns), range(self.rows)):
+                    sums[row][column].add_products(zip(a[row], b[column], strict=True))
+
+            # Each pass of a loop costs a masked store of every accumulator, so a pass takes several steps.
+            passes, rest = divmod(lengths[-1], step)
+            with shader.loops(lengths[:-1]) as outer:
+                with shader.loop(passes, rolled=True) as number:
+                    accumulate(outer, [number * step + each for each in range(step)])
+                if rest:
+                    accumulate(outer, [index(passes * step + each) for each in range(rest)])
+            if blocks > 1:
+                for total, part in zip(itertools.chain(*totals), itertools.chain(*sums), strict=True):
+                    total.set(total.get() + part.get())
+                    part.set(zero)
 
         with each_column(shader, [[total.get() for total in row] for row in totals]) as (offset, results):
             column = column_tile * self.columns + offset
             for row, place, result in zip(rows, places, results, strict=True):
                 with shader.when((row < own.size) & (column < shared.size)):
-                    stage.store(shader, {product.node: result, **place, **locate(shared.axes, column)})
+                    stage.store(shader, {biased: result, **place, **locate(shared.axes, column)})
         return [shader.finish()]
 
     def _columns(
@@ -153,6 +170,14 @@ def _depth_order(product: Product, side: Side) -> tuple[Indices, int]:
         return (*(axis for axis in product.depth if axis is not sliding), sliding), sliding.extent
     length = product.depth[-1].extent
     return product.depth, next((step for step in (4, 3, 5) if length % step == 0), 2)
+
+
+def _blocks(depth: Indices, step: int) -> tuple[Index, int]:
+    """The longest depth axis, and into how many equal blocks to cut it."""
+    longest = max(depth, key=lambda axis: axis.extent)
+    units = longest.extent // step if longest is depth[-1] and longest.extent % step == 0 else longest.extent
+    most = count(depth) // _SHORTEST_BLOCK if count(depth) > 2 * _SHORTEST_BLOCK else 1
+    return longest, next(blocks for blocks in range(most, 0, -1) if units % blocks == 0)
 
 
 def candidates(product: Product, capabilities: Capabilities, uses: int) -> list[RegisterTiles]:

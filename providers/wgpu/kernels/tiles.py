@@ -27,6 +27,7 @@ from trivium.providers.wgpu.kernels.packing import pack
 from trivium.providers.wgpu.kernels.product import Product, Side, extents, locate, stride
 from trivium.providers.wgpu.shader import Kernel, Shader
 
+SHAPES = ((64, 64, 16), (32, 32, 16), (128, 64, 8), (32, 64, 16), (16, 64, 16), (64, 16, 16))
 _ENOUGH_WORKGROUPS = 128
 """About as many as fill a mid-range discrete GPU."""
 
@@ -60,25 +61,30 @@ class WorkgroupTiles:
         y, x = shader.pin(lane // wide), shader.pin(lane % wide)
         rows = [y * 4 + row // 4 * high * 4 + row % 4 for row in range(self.rows // high)]
         columns = [x + column * wide for column in range(self.columns // wide)]
-        totals = [[shader.variable(constant(0, FLOAT32)) for _ in columns] for _ in rows]
+        bias, biased = product.take_bias(stage, stage.axes)
+        cells = [(row_tile * self.rows + i, column_tile * self.columns + j) for i in rows for j in columns]
+        places = [at | locate(left.axes, i) | locate(right.axes, j) for i, j in cells]
+        totals = [shader.variable(substitute(bias, place)) for place in places]
 
         with shader.loop(-(-count(product.depth) // self.depth)) as block:
             stager = _Stager(shader, product, at, block, lane, self.depth, capabilities)
             read_left = stager.stage(left, row_tile, self.rows)
             read_right = stager.stage(right, column_tile, self.columns)
             shader.line("workgroupBarrier();")
+            # A sum for each block keeps the rounding error of a deep product small.
+            sums = [shader.variable(constant(0, FLOAT32)) for _ in cells]
             with shader.loop(self.depth) as step:
                 a = [read_left(step, row) for row in rows]
                 b = [read_right(step, column) for column in columns]
-                for row, column in itertools.product(range(len(a)), range(len(b))):
-                    totals[row][column].add_products([(a[row], b[column])])
+                for part, pair in zip(sums, itertools.product(a, b), strict=True):
+                    part.add_products([pair])
+            for total, part in zip(totals, sums, strict=True):
+                total.set(total.get() + part.get())
             shader.line("workgroupBarrier();")
 
-        for (row, line), n in itertools.product(zip(rows, totals, strict=True), range(len(columns))):
-            i, j = row_tile * self.rows + row, column_tile * self.columns + columns[n]
+        for (i, j), place, total in zip(cells, places, totals, strict=True):
             with shader.when((i < left.size) & (j < right.size)):
-                place = at | locate(left.axes, i) | locate(right.axes, j)
-                stage.store(shader, {product.node: line[n].get(), **place})
+                stage.store(shader, {biased: total.get(), **place})
         return [shader.finish()]
 
 
@@ -173,14 +179,7 @@ def candidates(stage: Stage, product: Product, capabilities: Capabilities) -> li
     left, right = _orient(stage, product)
     longest = max(extents(product.depth))
     costs: dict[WorkgroupTiles, float] = {}
-    for rows, columns, depth in (
-        (64, 64, 16),
-        (32, 32, 16),
-        (128, 64, 8),
-        (32, 64, 16),
-        (16, 64, 16),
-        (64, 16, 16),
-    ):
+    for rows, columns, depth in SHAPES:
         groups = count(product.batch) * math.ceil(left.size / rows) * math.ceil(right.size / columns)
         for parts in (1, 2, 4, 8, 16):
             fits = 4 * parts * stage.size <= capabilities.binding_bytes

@@ -1,0 +1,52 @@
+"""Work at the edge of a device's limits runs, or is refused at the capability query."""
+
+import numpy as np
+import pytest
+
+from tests.providers.wgpu.graphs import check, normal
+from tests.providers.wgpu.running import PROVIDER, build, node, prepare, run
+from trivium.graph.errors import UnsupportedError
+from trivium.providers.interface import Device, Effort, Settings
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(("operator", "attributes"), [("Concat", {"axis": 1}), ("Sum", {})])
+def test_more_inputs_than_bindings(minimum_gpu, random, operator, attributes):
+    feeds = {f"x{n}": normal(random, 2, 3) for n in range(32)}
+    check(([node(operator, " ".join(feeds), "y", **attributes)], feeds, {}), minimum_gpu)
+
+
+def test_more_workgroups_than_one_dimension_holds(minimum_gpu, random):
+    a = random.random((1, 64, 440, 440), np.float32)
+    feeds = {"a": a, "b": a[:, ::-1]}
+    (y,) = run(prepare(build([node("Add", "a b", "y")], feeds), feeds), feeds, minimum_gpu, family="hardware")
+    assert np.array_equal(y, a + a[:, ::-1])
+
+
+@pytest.mark.parametrize("family", ["hardware", "software"])
+def test_sums_longer_than_lavapipe_loops(minimum_gpu, random, family):
+    feeds = {"a": random.random((2, 100_003), np.float32), "b": random.random((100_003, 3), np.float32)}
+    nodes = [node("MatMul", "a b", "p"), node("ReduceSum", "a", "s"), node("Softmax", "a", "y")]
+    check((nodes, feeds, {}), minimum_gpu, outputs="p s y", family=family)
+
+
+def test_a_tensor_beyond_the_binding_size_is_refused(minimum_gpu):
+    feeds = {"x": np.zeros((1, 1), np.float32)}
+    nodes = [node("Relu", "x", "a"), node("Expand", "a shape", "b"), node("Relu", "b", "y")]
+    model = prepare(build(nodes, feeds, {"shape": [6000, 6000]}), feeds)
+    reasons = PROVIDER.support(minimum_gpu, model)
+    assert reasons.keys() == {"b", "y"} and "binding size" in reasons["y"]
+    with pytest.raises(UnsupportedError, match="binding size"):
+        PROVIDER.compile(minimum_gpu, model, Settings(), Effort())
+
+
+def test_support_rests_on_the_description_alone():
+    feeds = {"x": np.zeros((40, 40), np.float32)}
+    model = prepare(build([node("Relu", "x", "y")], feeds), feeds)
+    for size, refused in (("4096", {"y"}), ("8192", set())):
+        elsewhere = Device("wgpu:7", "gpu", "wgpu", space="wgpu:7", capabilities=(("binding_bytes", size),))
+        assert PROVIDER.support(elsewhere, model).keys() == refused
