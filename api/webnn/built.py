@@ -87,9 +87,6 @@ class BuiltGraph(Graph):
     def _takes_replicas(self, inputs: Mapping[str, Any]) -> bool:
         return not self._resident
 
-    def _takes_replicas(self, inputs: Mapping[str, Any]) -> bool:
-        return not self._resident
-
     def _storages(self, *, fixed: bool) -> tuple[dict[str, Storage], dict[str, Storage]]:
         """Inputs and outputs on the host, without data."""
 
