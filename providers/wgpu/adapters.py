@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import itertools
-import logging
-import os
 import sys
-import tempfile
 import threading
-from collections.abc import Generator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from trivium.graph.errors import DataError, DeviceError
 from trivium.providers.interface import Device, Missing
+from trivium.providers.native_output import captured_stderr
 from trivium.providers.wgpu.capabilities import FEATURES, Capabilities
 
 if TYPE_CHECKING:
     from trivium.providers.wgpu.gpu import Gpu
-
-logger = logging.getLogger(__name__)
 
 _BACKENDS = ("Metal", "Vulkan", "D3D12")
 _TYPES = ("DiscreteGPU", "IntegratedGPU", "Unknown", "CPU")
@@ -55,7 +50,7 @@ def list_devices(emulate: bool) -> Sequence[Device | Missing]:
 @cache
 def _discover() -> Sequence[tuple[Device, Any]] | Missing:
     try:
-        with _captured_stderr():
+        with captured_stderr():
             adapters = _enumerate()
     except Exception as error:  # A broken driver or native library can fail in any way.
         return Missing("wgpu", f"it did not load: {error}", "Run `pip install --force-reinstall wgpu`.")
@@ -82,26 +77,6 @@ def _enumerate() -> list[Any]:
         # OpenGL takes most of a second to start, and is never chosen.
         extras.set_instance_extras(backends=["Primary"])
     return wgpu.gpu.enumerate_adapters_sync()
-
-
-@contextmanager
-def _captured_stderr() -> Generator[None]:
-    """Drivers print complaints about the display straight to the file descriptor. They go to the log."""
-    try:
-        original = os.dup(2)
-    except OSError:  # There is no stderr, as under pythonw.
-        yield
-        return
-    with tempfile.TemporaryFile() as file:
-        os.dup2(file.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(original, 2)
-            os.close(original)
-            file.seek(0)
-            if text := file.read().decode(errors="replace").strip():
-                logger.debug("while listing adapters: %s", text)
 
 
 def _describe(adapter: Any, limited: Any, id: str, space: str) -> Device:
