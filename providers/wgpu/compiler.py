@@ -12,12 +12,13 @@ from pathlib import Path
 from trivium.graph.errors import DataError, UnsupportedError
 from trivium.graph.model import Model
 from trivium.providers.interface import Effort, Settings
+from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.executable import WgpuExecutable
 from trivium.providers.wgpu.fusion import fuse
 from trivium.providers.wgpu.generation import Generator
 from trivium.providers.wgpu.gpu import Gpu
 from trivium.providers.wgpu.ir.node import Refusal, building
-from trivium.providers.wgpu.lowering import lower
+from trivium.providers.wgpu.lowering import Network, lower
 from trivium.providers.wgpu.shader import Kernel
 from trivium.providers.wgpu.tuning import tune
 
@@ -35,15 +36,14 @@ def compile_model(gpu: Gpu, model: Model, settings: Settings, effort: Effort) ->
         capabilities = replace(capabilities, software=options["family"] == "software")
     with building:
         network = lower(model, capabilities)
-        steps = fuse(network.outputs, capabilities.bindings, enabled="fusion" not in disabled)
-        generator = Generator(steps, capabilities)
-        for pattern in generator.patterns:
-            pattern.choice = int(options.get("variant", 0)) % len(pattern.variants)
-    if "variant" not in options:
-        tune(gpu, generator.patterns, effort)
+    rank = int(options["variant"]) if "variant" in options else None
     try:
-        with building:
-            kernels = generator.kernels()
+        try:
+            kernels = _generate(gpu, network, capabilities, effort, rank, fused="fusion" not in disabled)
+        except Refusal as refusal:
+            # Operations that each fit the limits may together not.
+            logger.debug("compiling without fusion, since a fused kernel was refused: %s", refusal)
+            kernels = _generate(gpu, network, capabilities, Effort(), rank, fused=False)
     except Refusal as refusal:
         raise UnsupportedError(f"wgpu cannot run this subgraph: {refusal}. Allow another device.") from None
     logger.debug("%d operations became %d kernels", len(model.operations), len(kernels))
@@ -54,6 +54,19 @@ def compile_model(gpu: Gpu, model: Model, settings: Settings, effort: Effort) ->
     executable = WgpuExecutable(gpu, kernels, boundary, inputs, outputs, reuse="reuse" not in disabled)
     executable.warm()
     return executable
+
+
+def _generate(
+    gpu: Gpu, network: Network, capabilities: Capabilities, effort: Effort, rank: int | None, *, fused: bool
+) -> list[Kernel]:
+    with building:
+        generator = Generator(fuse(network.outputs, capabilities.bindings, enabled=fused), capabilities)
+        for pattern in generator.patterns:
+            pattern.choice = (rank or 0) % len(pattern.variants)
+    if rank is None:
+        tune(gpu, generator.patterns, effort)
+    with building:
+        return generator.kernels()
 
 
 def _dump(kernels: Sequence[Kernel], folder: Path) -> None:

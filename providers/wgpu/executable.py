@@ -14,7 +14,7 @@ from trivium.providers.interface import DeviceExecutable, Launch
 from trivium.providers.wgpu.arena import Lifetime, live_peak, place
 from trivium.providers.wgpu.gpu import Dispatch, Gpu, Pipeline, Range, encode, padded
 from trivium.providers.wgpu.ir.tensor import Constant, Tensor
-from trivium.providers.wgpu.memory import WgpuBuffer
+from trivium.providers.wgpu.memory import WgpuBuffer, memory_of
 from trivium.providers.wgpu.shader import Kernel, is_writable
 
 _FLUSHED_BYTES = 32 << 20
@@ -45,6 +45,7 @@ class WgpuExecutable(DeviceExecutable):
         reuse: bool = True,
     ) -> None:
         self._gpu, self._types = gpu, (tuple(input_types), tuple(output_types))
+        self._memory = memory_of(gpu)
         self.kernel_names = tuple(kernel.name for kernel in kernels)
         self.operations = tuple(kernel.operation for kernel in kernels)
         """The operation that each dispatch is accounted to."""
@@ -72,9 +73,9 @@ class WgpuExecutable(DeviceExecutable):
             buffer = gpu.buffer(_nbytes(tensor))
             places[tensor] = (buffer, 0, buffer.size)
             with gpu.using("uploading weights"):
-                gpu.memory.write(tensor.array, buffer, 0)
+                self._memory.write(tensor.array, buffer, 0)
             if (queued := queued + buffer.size) > _FLUSHED_BYTES:
-                gpu.memory.synchronize()
+                self._memory.synchronize()
                 queued = 0
         self._steps = [self._prepare(kernel, places) for kernel in kernels]
 
@@ -87,7 +88,7 @@ class WgpuExecutable(DeviceExecutable):
         return _Step(pipeline, kernel.workgroups, bindings, group)
 
     def bind(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> WgpuLaunch:
-        buffers = [self._gpu.memory.own(buffer) for buffer in (*inputs, *outputs)]
+        buffers = [self._memory.own(buffer) for buffer in (*inputs, *outputs)]
         for role, given, expected in zip(("input", "output"), (inputs, outputs), self._types, strict=True):
             if tuple(buffer.type for buffer in given) != expected:
                 found, wanted = ", ".join(str(each.type) for each in given), ", ".join(map(str, expected))
@@ -110,16 +111,15 @@ class WgpuExecutable(DeviceExecutable):
 
     def scratch_launch(self) -> WgpuLaunch:
         """A launch on zeroed buffers of its own."""
-        inputs, outputs = ([self._gpu.memory.allocate(type) for type in types] for types in self._types)
+        inputs, outputs = ([self._memory.allocate(type) for type in types] for types in self._types)
         return self.bind(inputs, outputs)
 
     def warm(self) -> None:
-        """Make drivers that compile a pipeline at its first dispatch do so now, on one workgroup each."""
-        launch = self.scratch_launch()
-        first = {pipeline: (pipeline, group, (1, 1, 1)) for pipeline, group, _ in launch.dispatches}
-        WgpuLaunch(self._gpu, list(first.values()), ())()
-        self._gpu.memory.reserve_staging(max((type.nbytes for type in self._types[1]), default=0))
-        self._gpu.memory.synchronize()
+        """Run a workgroup of each kernel: drivers compile, and wgpu clears buffers, on first use."""
+        dispatches = self.scratch_launch().dispatches
+        WgpuLaunch(self._gpu, [(pipeline, group, (1, 1, 1)) for pipeline, group, _ in dispatches], ())()
+        self._memory.reserve_staging(max((type.nbytes for type in self._types[1]), default=0))
+        self._memory.synchronize()
 
 
 class WgpuLaunch(Launch):

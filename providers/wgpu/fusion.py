@@ -162,6 +162,8 @@ def _absorb(tensor: Computed, stage: Stage, bindings: int) -> bool:
         return True
     site, reductions = sites[0], stage.reductions()
     reduces = any(node.operator == "reduce" for node in walk(tensor.value))
+    if reduces and site in loads(*stage.indices):
+        return False
     if len(sites) > 1:
         again = stage.rows is not None and not reduces and _reads_statistic(tensor)
         return again and _inline(tensor, stage, bindings)

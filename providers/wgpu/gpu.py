@@ -7,17 +7,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import wgpu
 
 from trivium.graph.errors import DeviceError, TriviumError, UnsupportedError
 from trivium.providers.interface import Device
 from trivium.providers.wgpu.capabilities import Capabilities
-
-if TYPE_CHECKING:
-    from trivium.providers.wgpu.memory import WgpuMemory
 
 USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _CACHED_PIPELINES = 512
@@ -48,12 +44,6 @@ class Gpu:
         self._lock = threading.RLock()
         self._pipelines: OrderedDict[tuple[str, tuple[bool, ...]], Pipeline] = OrderedDict()
         self._layouts: dict[tuple[bool, ...], Any] = {}
-
-    @cached_property
-    def memory(self) -> WgpuMemory:
-        from trivium.providers.wgpu.memory import WgpuMemory
-
-        return WgpuMemory(self)
 
     @contextmanager
     def using(self, doing: str, invalid: type[TriviumError] = DeviceError) -> Generator[Any]:

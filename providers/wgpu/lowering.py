@@ -124,7 +124,7 @@ def _lower_operation(
 def _check_type(type: ValueType, capabilities: Capabilities) -> None:
     if type.container is not None:
         raise Refusal(f"a GPU buffer cannot hold a value of type {type}")
-    if not type.is_static:
+    if type.dtype is None or not type.is_static:
         raise Refusal(f"the shape of a {type} tensor is not known before running")
     if not storage.is_storable(type.dtype):
         raise Refusal(f"WGSL has no type for {type}")

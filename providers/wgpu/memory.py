@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -160,6 +161,11 @@ class WgpuMemory(Memory):
         staging = self._take_staging(min(padded(nbytes), _LARGEST_STAGING))
         with self._staging_lock:
             self._idle_staging.append(staging)
+
+
+@cache
+def memory_of(gpu: Gpu) -> WgpuMemory:
+    return WgpuMemory(gpu)
 
 
 def _check_static(type: ValueType) -> None:

@@ -44,7 +44,9 @@ class WgpuProvider(Provider):
         return compile_model(adapters.open_gpu(device), model, settings, effort)
 
     def memory(self, device: Device) -> WgpuMemory:
-        return adapters.open_gpu(device).memory
+        from trivium.providers.wgpu.memory import memory_of
+
+        return memory_of(adapters.open_gpu(device))
 
     def time_operations(
         self, device: Device, model: Model, settings: Settings, inputs: Sequence[Any]
@@ -52,12 +54,12 @@ class WgpuProvider(Provider):
         from trivium.providers.wgpu.timing import time_dispatches
 
         gpu, executable = adapters.open_gpu(device), self.compile(device, model, settings, Effort())
+        memory = self.memory(device)
         sources, targets = (
-            [gpu.memory.allocate(model.types[name]) for name in names]
-            for names in (model.inputs, model.outputs)
+            [memory.allocate(model.types[name]) for name in names] for names in (model.inputs, model.outputs)
         )
         for array, buffer in zip(inputs, sources, strict=True):
-            gpu.memory.upload(array, buffer)
+            memory.upload(array, buffer)
         times = time_dispatches(gpu, executable.bind(sources, targets).dispatches)
         seconds: dict[str, float] = {}
         for operation, each in zip(executable.operations, times, strict=True):

@@ -10,18 +10,18 @@ import wgpu
 
 from trivium.graph.model import ValueType
 from trivium.providers.wgpu.gpu import USAGE, Dispatch, Gpu, encode
-from trivium.providers.wgpu.memory import WgpuBuffer
+from trivium.providers.wgpu.memory import WgpuBuffer, memory_of
 
 _MOST_QUERIES = 2048
 
 
 def time_together(gpu: Gpu, dispatches: Sequence[Dispatch]) -> float:
     """Seconds by the host's clock, with one submit and one wait."""
-    gpu.memory.synchronize()
+    memory_of(gpu).synchronize()
     start = time.perf_counter()
     with gpu.using("timing kernels"):
         gpu.submit(lambda encoder: encode(encoder, dispatches))
-    gpu.memory.synchronize()
+    memory_of(gpu).synchronize()
     return time.perf_counter() - start
 
 
@@ -50,5 +50,5 @@ def _count_ticks(gpu: Gpu, dispatches: Sequence[Dispatch]) -> list[int]:
             encoder.resolve_query_set(queries, 0, 2 * len(dispatches), handle, 0)
 
         gpu.submit(record)
-    stamps = gpu.memory.download(WgpuBuffer(gpu, handle, type, shared=False))
+    stamps = memory_of(gpu).download(WgpuBuffer(gpu, handle, type, shared=False))
     return np.maximum(stamps[:, 1] - stamps[:, 0], 1).tolist()

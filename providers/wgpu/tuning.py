@@ -54,7 +54,7 @@ def tune(gpu: Gpu, patterns: Sequence[Pattern], effort: Effort) -> None:
             if start + longest >= deadline:
                 return
             if rival < len(variants) and repr(variants[rival]) not in contest.tried:
-                _challenge(gpu, contest, rival)
+                _challenge(gpu, contest, rival, deadline)
                 if effort.store is not None:
                     effort.store.put(_KIND, contest.key, "\n".join(contest.tried).encode())
                 longest = max(longest, time.perf_counter() - start)
@@ -78,14 +78,16 @@ def _recall(gpu: Gpu, pattern: Pattern, effort: Effort) -> _Contest:
     return _Contest(pattern, key, tried)
 
 
-def _challenge(gpu: Gpu, contest: _Contest, rival: int) -> None:
+def _challenge(gpu: Gpu, contest: _Contest, rival: int, deadline: float) -> None:
     pattern = contest.pattern
     name = repr(pattern.variants[rival])
     try:
-        wins = _is_faster(gpu, _load(gpu, pattern, rival), _load(gpu, pattern, pattern.choice))
+        wins = _is_faster(gpu, _load(gpu, pattern, rival), _load(gpu, pattern, pattern.choice), deadline)
     except Refusal as refusal:
         logger.debug("%s cannot run %s: %s", name, pattern.stage.operation, refusal)
         wins = False
+    if wins is None:
+        return
     logger.debug(
         "%s %s %s on %s", name, "beats" if wins else "loses to", contest.tried[0], pattern.stage.operation
     )
@@ -111,11 +113,15 @@ def _load(gpu: Gpu, pattern: Pattern, choice: int) -> list[Dispatch]:
     return dispatches
 
 
-def _is_faster(gpu: Gpu, rival: list[Dispatch], holder: list[Dispatch]) -> bool:
-    time_together(gpu, rival + holder)  # Compiles the pipelines and clears the buffers.
+def _is_faster(gpu: Gpu, rival: list[Dispatch], holder: list[Dispatch], deadline: float) -> bool | None:
+    """`None` if there is no time left to tell."""
+    # One workgroup of each compiles the pipelines and clears the buffers.
+    time_together(gpu, [(pipeline, group, (1, 1, 1)) for pipeline, group, _ in rival + holder])
     idle = time_together(gpu, ())
     once = max(time_together(gpu, holder) - idle, 1e-6)
     repeats = min(math.ceil(_SHORTEST_TIMING / once), 200)
+    if time.perf_counter() + 2 * _ROUNDS * repeats * once > deadline:
+        return None
     return all(
         time_together(gpu, rival * repeats) - idle < _MARGIN * (time_together(gpu, holder * repeats) - idle)
         for _ in range(_ROUNDS)

@@ -50,3 +50,14 @@ def test_support_rests_on_the_description_alone():
     for size, refused in (("4096", {"y"}), ("8192", set())):
         elsewhere = Device("wgpu:7", "gpu", "wgpu", space="wgpu:7", capabilities=(("binding_bytes", size),))
         assert PROVIDER.support(elsewhere, model).keys() == refused
+
+
+def test_a_reduction_that_gives_indices_keeps_its_own_kernel(minimum_gpu, random):
+    nodes = [node("ArgMax", "x", "best", axis=1), node("ScatterElements", "x best marks", "y", axis=1)]
+    check((nodes, {"x": normal(random, 3, 8400)}, {"marks": normal(random, 3, 1)}), minimum_gpu)
+
+
+def test_a_fused_kernel_over_the_loop_limit_is_taken_apart(minimum_gpu, random):
+    nodes = [node("Softmax", "x", "a"), node("ReduceMean", "x last", "b"), node("ReduceMax", "x last", "c")]
+    nodes += [node("Add", "a b", "d"), node("Mul", "d c", "y")]
+    check((nodes, {"x": normal(random, 2, 16000) + 1}, {"last": [-1]}), minimum_gpu, family="software")

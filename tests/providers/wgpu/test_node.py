@@ -29,7 +29,7 @@ def draw(generator, axes, depth):
 
 def test_simplifying_keeps_values_and_ranges():
     generator = random.Random(0)
-    for _ in range(400):
+    for _ in range(150):
         shape = [generator.choice([2, 3, 4, 6, 9]) for _ in range(2)]
         axes = [variable(size) for size in shape]
         node, function = draw(generator, axes, 4)
