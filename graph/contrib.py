@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx
 
 from trivium.graph.model import Dimension, Operation, ValueType
 from trivium.graph.shapes import broadcast
-from trivium.graph.types import UNKNOWN
+from trivium.graph.types import UNKNOWN, type_proto, value_type
 
 _FLOAT, _INT32, _INT64 = np.dtype("float32"), np.dtype("int32"), np.dtype("int64")
 _Shape = tuple[Dimension, ...] | None
@@ -127,6 +128,27 @@ def _quantized_lstm(call: _Call) -> list[ValueType]:
     return [ValueType(dtype, (steps, *state)), ValueType(dtype, state), ValueType(dtype, state)]
 
 
+def _fused_convolution(call: _Call) -> list[ValueType]:
+    geometry = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
+    try:
+        attributes = {name: call.attributes[name] for name in geometry if name in call.attributes}
+        node = onnx.helper.make_node("Conv", ["x", "w"], ["y"], **attributes)
+        types = {"x": type_proto(call[0]), "w": type_proto(call[1])}
+        inferred = onnx.shape_inference.infer_node_outputs(onnx.defs.get_schema("Conv"), node, types)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, TypeError, ValueError):
+        return [ValueType(call[0].dtype)]  # The engine that runs it says what is wrong.
+    return [value_type(inferred["y"])]
+
+
+def _global_pool(call: _Call) -> list[ValueType]:
+    shape = call[0].shape
+    if shape is None or len(shape) < 3:
+        return [ValueType(call[0].dtype)]
+    ones = (1,) * (len(shape) - 2)
+    pooled = (shape[0], *ones, shape[-1]) if call.integer("channels_last", 0) else (*shape[:2], *ones)
+    return [ValueType(call[0].dtype, pooled)]
+
+
 def _quantize(call: _Call) -> list[ValueType]:
     return [ValueType(np.dtype("uint8") if call[2] is UNKNOWN else call[2].dtype, call[0].shape)]
 
@@ -186,11 +208,13 @@ _MICROSOFT = _table(
         "QGemm": lambda call: [ValueType(_FLOAT if call[8] is UNKNOWN else call[8].dtype)],
         "QuantizeLinear": _quantize,
         "DequantizeLinear": lambda call: [ValueType(call[1].dtype, call[0].shape)],
-        "BiasSplitGelu CDist ConvTransposeWithDynamicPads CropAndResize ExpandDims FusedConv": _dtype_of(0),
+        "BiasSplitGelu CDist ConvTransposeWithDynamicPads CropAndResize ExpandDims": _dtype_of(0),
+        "FusedConv": _fused_convolution,
+        "QLinearGlobalAveragePool": _global_pool,
         "GatherND GemmFastGelu GridSample MaxpoolWithMask NhwcConv NhwcFusedConv NhwcMaxPool Pad": _dtype_of(
             0
         ),
-        "QLinearAveragePool QLinearGlobalAveragePool QLinearReduceMean Range Tokenizer": _dtype_of(0),
+        "QLinearAveragePool QLinearReduceMean Range Tokenizer": _dtype_of(0),
         "AttnLSTM DecoderAttention DecoderMaskedMultiHeadAttention": _dtype_of(0, 3),
         "DynamicQuantizeLSTM": _quantized_lstm,
         "QLinearConcat QLinearWhere": _dtype_of(1),

@@ -29,7 +29,8 @@ _MOST_STEPS = 32
 def function(call: Call, *inputs: Tensor | None, **_: Any) -> list[Tensor | None]:
     """Lower the body that ONNX gives for the operator."""
     operation = call.operation
-    schema = onnx.defs.get_schema(operation.op_type, call.opset, operation.domain)
+    # onnx's stubs leave out the members that give function bodies.
+    schema: Any = onnx.defs.get_schema(operation.op_type, call.opset, operation.domain)
     node = operation.to_proto()
     for name, attribute in schema.attributes.items():
         if name not in operation.attributes and attribute.default_value.name:

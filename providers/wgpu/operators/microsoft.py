@@ -182,7 +182,7 @@ def _penalties(
         elif mask:
             amount = where(mask[(i[0], *i[5 - mask.rank :])] > 0, 0, filtered)
         if causal:
-            amount = where(i[3] <= i[2] + columns - rows, amount, np.finfo(np.float32).min)
+            amount = where(i[3] <= i[2] + columns - rows, amount, float(np.finfo(np.float32).min))
         return amount
 
     return biased(compute((batch, 1, rows, columns), penalty), added)

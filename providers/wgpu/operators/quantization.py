@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from trivium.providers.wgpu.ir.tensor import (
     full,
     reduce_axes,
     reshape,
+    transpose,
 )
 from trivium.providers.wgpu.operators import reductions
 from trivium.providers.wgpu.operators.arithmetic import convert
@@ -35,6 +37,7 @@ from trivium.providers.wgpu.operators.windows import convolution
 
 _EXACT_TERMS = 2**24 // 255**2
 """So many products of 8-bit differences add up exactly in float32, where the tiled kernels can take them."""
+_MOST_PARTIAL_SUMS = 2**24
 
 
 def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int) -> Tensor:
@@ -162,12 +165,25 @@ def integer_convolution(
     weights: Tensor,
     x_zero: Tensor | None = None,
     weights_zero: Tensor | None = None,
+    *,
+    group: int = 1,
     **attributes: Any,
 ) -> Tensor:
-    exact = FLOAT32 if weights.size <= _EXACT_TERMS * weights.shape[0] else INT32
-    image = cast(centred(x, x_zero and reshape(x_zero, ())), exact)
-    filters = cast(centred(weights, weights_zero and along(weights_zero, 0, weights.rank)), exact)
-    return cast(convolution(call, image, filters, **attributes), INT32)
+    image = centred(x, x_zero and reshape(x_zero, ()))
+    filters = centred(weights, weights_zero and along(weights_zero, 0, weights.rank))
+    features, channels, *kernel = weights.shape
+    most = min(_EXACT_TERMS // math.prod(kernel), channels)
+    depth = next((count for count in range(most, 0, -1) if channels % count == 0), 0)
+    if not depth or x.size // depth * features > _MOST_PARTIAL_SUMS:
+        return convolution(call, cast(image, INT32), cast(filters, INT32), group=group, **attributes)
+    # Each run of channels that is short enough to add up exactly becomes a group of its own.
+    parts, each = channels // depth, features // group
+    split = transpose(reshape(filters, (group, each, parts, depth * math.prod(kernel))), (0, 2, 1, 3))
+    split = reshape(split, (parts * features, depth, *kernel))
+    partial = cast(convolution(call, image, split, group=group * parts, **attributes), INT32)
+    batch, _, *sizes = partial.shape
+    sums = reduce_axes(reshape(partial, (batch, group, parts, each, *sizes)), [2], "add", 0)
+    return reshape(sums, (batch, features, *sizes))
 
 
 def _requantize(sums: Tensor, a_scale: Tensor, b_scale: Tensor, scale: Tensor, zero: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,8 +54,8 @@ class _Step:
 
     def gate(self, activation: int, *terms: _Units) -> _Units:
         return [
-            self.activations[activation](self.clip(sum(rest, first)))
-            for first, *rest in zip(*terms, strict=True)
+            self.activations[activation](self.clip(functools.reduce(operator.add, parts)))
+            for parts in zip(*terms, strict=True)
         ]
 
 

@@ -138,7 +138,7 @@ def _extents(given: Sequence[int], scales: Known, sizes: Known, policy: str) -> 
     return [int(size + 0.5) for size in old * factors], factors
 
 
-def _places(mode: str, size: int, length: int, scale: np.float32, start: Any, end: Any) -> np.ndarray:
+def _places(mode: str, size: int, length: int, scale: Any, start: Any, end: Any) -> np.ndarray:
     """Where each output pixel lies in the input."""
     at, last = np.arange(length, dtype=np.float32), size - 1
     modes = {

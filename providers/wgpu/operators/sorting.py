@@ -11,7 +11,6 @@ from trivium.providers.wgpu.ir.tensor import (
     assemble,
     cast,
     compute,
-    concatenate,
     elementwise,
     reduce,
     reduce_axes,
@@ -29,9 +28,7 @@ from trivium.providers.wgpu.operators.call import (
 )
 from trivium.providers.wgpu.operators.movement import flatten, narrow
 
-_MOST_ROUNDS = 32
-"""Top-k takes a kernel or two for each element picked, or else compares every pair."""
-_LONGEST_COMPARED = 1024
+_SMALLEST_HEAT = 64
 
 
 def sort_key(x: Value, place: Index, largest: bool = True) -> Value:
@@ -87,40 +84,44 @@ def top_k(
     axis, count = axis_of(axis, x.rank), integer(k, "k")
     if not 0 <= count <= x.shape[axis]:
         raise Refusal(f"k={count} is out of range for {x.shape[axis]} elements")
-    in_rounds = 0 < count <= _MOST_ROUNDS and x.shape[axis] > _LONGEST_COMPARED and x.dtype.itemsize < 8
-    places = (_pick_in_rounds if in_rounds else _pick_by_rank)(widen(x), axis, count, bool(largest))
+    if x.dtype.itemsize < 8:
+        keys = compute(x.shape, lambda i: sort_key(x[i], i[axis], bool(largest)))
+        places = elementwise(first_place, _tournament(stored(keys), axis, count))
+    else:
+        places = _leaders(x, compute(x.shape, lambda i: i[axis].value()), axis, count, bool(largest))
     values = compute(places.shape, lambda i: x[replace(i, axis, places[i].as_index(x.shape[axis]))])
     return values, cast(places, np.int64)
 
 
-def _stored_keys(x: Tensor, axis: int, largest: bool) -> Tensor:
-    """Written once, so that every reader sees the same bits."""
-    return stored(compute(x.shape, lambda i: sort_key(x[i], i[axis], largest)))
+def _tournament(keys: Tensor, axis: int, count: int) -> Tensor:
+    """The greatest keys in order. Ranking compares every pair, so a long axis goes through heats first."""
+    heat = max(4 * count, _SMALLEST_HEAT)
+    while (length := keys.shape[axis]) > 2 * heat:
+
+        def entrant(i: Indices, keys: Tensor = keys) -> Value:
+            at = i[axis] * heat + i[axis + 1]
+            return where(at.within(keys.shape[axis]), keys[(*i[:axis], at, *i[axis + 2 :])], 0)
+
+        heats = compute(replace(keys.shape, axis, -(-length // heat), heat), entrant)
+        winners = _leaders(heats, heats, axis + 1, count, True)
+        keys = reshape(winners, replace(keys.shape, axis, heats.shape[axis] * count))
+    return _leaders(keys, keys, axis, count, True)
 
 
-def _pick_in_rounds(x: Tensor, axis: int, count: int, largest: bool) -> Tensor:
-    keys = _stored_keys(x, axis, largest)
-    picked = [reduce_axes(keys, [axis], "max", 0)]
-    while len(picked) < count:
-        rest = elementwise(lambda key, previous: where(key < previous, key, 0), keys, picked[-1])
-        picked.append(reduce_axes(rest, [axis], "max", 0))
-    return elementwise(first_place, concatenate(picked, axis))
-
-
-def _pick_by_rank(x: Tensor, axis: int, count: int, largest: bool) -> Tensor:
-    keys = _stored_keys(x, axis, largest) if x.dtype.itemsize < 8 else None
+def _leaders(x: Tensor, payload: Tensor, axis: int, count: int, largest: bool) -> Tensor:
+    """The payload of the best elements of `x`, in order."""
 
     def beaten(i: Indices, r: Indices) -> Value:
-        rival = replace(i, axis, r[0])
-        if keys is not None:
-            return (keys[rival] > keys[i]).cast(INT32)
-        better = x[rival] > x[i] if largest else x[rival] < x[i]
-        return (better | (x[rival].equals(x[i]) & (r[0] < i[axis]))).cast(INT32)
+        rival = x[replace(i, axis, r[0])]
+        better = rival > x[i] if largest else rival < x[i]
+        return (better | (rival.equals(x[i]) & (r[0] < i[axis]))).cast(INT32)
 
-    ranks = reduce(x.shape, [x.shape[axis]], "add", 0, beaten)
+    ranks = stored(reduce(x.shape, [x.shape[axis]], "add", 0, beaten))
 
     # All that miss the cut land on one spare element.
     def place(i: Indices) -> tuple[Indices, Value]:
-        return replace(i, axis, ranks[i].as_index(count + 1)), i[axis].value()
+        return replace(i, axis, ranks[i].as_index(count + 1)), payload[i]
 
-    return narrow(assemble(replace(x.shape, axis, count + 1), INT32, (x.shape, place)), axis, 0, count)
+    return narrow(
+        assemble(replace(x.shape, axis, count + 1), payload.dtype, (x.shape, place)), axis, 0, count
+    )

@@ -189,8 +189,8 @@ def integer_products(draw):
 
     rows, depth, columns = draw.integer(1, 5), draw.pick(3, 258, 384, 521), draw.integer(1, 5)
     a, b, scale = codes(2, rows, depth), Fixed(codes(depth, columns)), fixed(0.02, np.float32)
-    x, weights = codes(1, draw.pick(2, 40), 5, 5), codes(3, 1, 3, 3)
-    weights = Fixed(weights.repeat(x.shape[1], 1))
+    channels, group = draw.pick(2, 40), draw.pick(1, 3)
+    x, weights = codes(2, channels * group, 5, 5), Fixed(codes(6, channels, 3, 3))
     quantized = [
         x,
         scale,
@@ -200,13 +200,13 @@ def integer_products(draw):
         codes(),
         fixed(3, np.float32),
         codes(),
-        draw.array([3], np.int32),
+        draw.array([6], np.int32),
     ]
     return draw.pick(
         Case("MatMulInteger", a, b, draw.maybe(codes()), draw.maybe(codes(columns))),
         Case("QLinearMatMul", a, scale, codes(), b, scale, codes(), fixed(5, np.float32), codes()),
-        Case("ConvInteger", x, weights, codes(), codes(), pads=[1, 0, 1, 1]),
-        Case("QLinearConv", *quantized, pads=[1, 1, 1, 1]),
+        Case("ConvInteger", x, weights, codes(), codes(), pads=[1, 0, 1, 1], group=group),
+        Case("QLinearConv", *quantized, pads=[1, 1, 1, 1], group=group),
         Case(
             "com.microsoft.MatMulIntegerToFloat", a, b, scale, scale, codes(), codes(), draw.array([columns])
         ),

@@ -88,3 +88,7 @@ def test_the_logarithm_of_a_sum_of_exponentials_keeps_small_results(minimum_gpu,
     ]
     (result,) = run(prepare(build(nodes, feeds, {"axes": np.int64([1])}), feeds), feeds, minimum_gpu)
     np.testing.assert_allclose(result.ravel(), np.logaddexp.reduce(feeds["x"].astype(np.float64), 1), 1e-5)
+
+
+def test_the_best_few_hundred_of_thousands(minimum_gpu):
+    Case("TopK", Draw(0).array([1, 5000]), fixed([300]), outputs=2).check(minimum_gpu)

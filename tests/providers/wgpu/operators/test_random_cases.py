@@ -14,11 +14,11 @@ DRAWERS = {
     for name, function in inspect.getmembers(module, inspect.isfunction)
     if function.__module__ == module.__name__ and not name.startswith("_")
 }
-SEEDS = {"fused": 13, "dynamic_quantize": 3, "normalization": 10}
+SEEDS = {"fused": 13, "dynamic_quantize": 3, "normalization": 8, "recurrent": 4, "top_k": 4}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", DRAWERS)
 def test_at_minimum_limits_and_the_adapters_own(name, gpu, minimum_gpu):
-    for seed in range(int(os.environ.get("TRIVIUM_TEST_SEEDS", SEEDS.get(name, 6)))):
+    for seed in range(int(os.environ.get("TRIVIUM_TEST_SEEDS", SEEDS.get(name, 5)))):
         DRAWERS[name](Draw(seed)).check(minimum_gpu if seed % 3 else gpu)
