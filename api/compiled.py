@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 
 from trivium import progress
-from trivium.graph.errors import DataError
+from trivium.graph.errors import DataError, DeviceError
 from trivium.graph.load import promote
 from trivium.graph.model import Model, ValueType
 from trivium.inputs import Inputs
@@ -34,6 +34,11 @@ if TYPE_CHECKING:
     from trivium.tuner.throughput import Throughput
 
 _MOST_OVERRIDES = 8
+
+
+def out_of_memory(error: MemoryError) -> DeviceError:
+    cause = f" ({error})" if str(error) else ""
+    return DeviceError(f"the process ran out of memory{cause}. Free some, or use smaller inputs.")
 
 
 class Graph:
@@ -75,7 +80,10 @@ class Graph:
             return self._overriding(self._overridable.intersection(inputs)).run(inputs)
         if self._throughput is not None:
             self._throughput.latest = None
-        outputs = self._router.run(self._inputs.check(inputs))
+        try:
+            outputs = self._router.run(self._inputs.check(inputs))
+        except MemoryError as error:
+            raise out_of_memory(error) from error
         return dict(zip(self._output_names, outputs, strict=True))
 
     def map(
@@ -98,7 +106,11 @@ class Graph:
         """
         from trivium.scheduler.ordered import Ordered
 
-        usual = self._serving().in_flight
+        def usual() -> int:
+            # Through the graph, so that an iterator which outlives `close` holds no engine.
+            return 1 if (throughput := self._throughput) is None else throughput.in_flight()
+
+        self._serving()
         return Ordered(self._submit, iterable, in_flight, usual, return_exceptions=return_exceptions)
 
     async def run_async(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

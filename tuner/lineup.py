@@ -78,7 +78,7 @@ def width(plan: Plan) -> int:
     cores = Machine.current().cores
     streams = max((max(s.concurrency, cores // (s.threads or cores)) for s in settings), default=1)
     if all(each.device.kind == "cpu" for each in plan.subgraphs):
-        return max(2, streams)
+        return streams + 1
     return min(len(shares) + streams, MOST_FRAMES)
 
 

@@ -67,6 +67,7 @@ class Throughput:
         self._tallies: defaultdict[Hashable, float] = defaultdict(float)
         self._served = self._spent = self._longest_search = 0.0
         self._coming = 0
+        self._alone = False
 
     @property
     def is_tuned(self) -> bool:
@@ -97,7 +98,8 @@ class Throughput:
                 self._account(signature, own, seconds)
             return present(outputs)
 
-        return self._dispatcher.submit(Request(own, lambda: self._choose(signature), finish))
+        choose = functools.partial(self._choose, signature, streamed=coming is not None)
+        return self._dispatcher.submit(Request(own, choose, finish))
 
     def submit_call(self, call: Callable[[], T]) -> Future[T]:
         """Start a request that no replica can take, in line with the others."""
@@ -135,7 +137,7 @@ class Throughput:
         future.set_result(present(outputs))
         return future
 
-    def _choose(self, signature: Hashable) -> Team:
+    def _choose(self, signature: Hashable, *, streamed: bool) -> Team:
         router, dispatcher = self._router, self._dispatcher
         lineup = self._lineups.get(signature)
         if lineup is None and not router.has_accelerated_route(signature):
@@ -145,7 +147,9 @@ class Throughput:
             self._plain_team = Team((self._plain,))
         self._team = self._plain_team if lineup is None else lineup.team
         # A request that has the hardware to itself is answered soonest by the plan that was tuned for that.
-        if lineup is None or (dispatcher.is_idle and dispatcher.load.is_idle(self._plain)):
+        # But the first of a stream will not have it for long.
+        was_alone, self._alone = self._alone, dispatcher.is_idle and dispatcher.load.is_idle(self._plain)
+        if lineup is None or (self._alone and (was_alone or not streamed)):
             self.latest = None
             return self._plain_team
         self.latest = self.reported = lineup
