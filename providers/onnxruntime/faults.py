@@ -33,6 +33,12 @@ def known_fault(model: Model, operation: Operation) -> str | None:
             0 in shape(0) and model.types[operation.inputs[0]].dtype == np.bool_
         ):
             return "onnxruntime does not reduce an empty tensor of booleans"
+        case "Attention" if (
+            operation.attributes.get("is_causal")
+            and operation.attributes.get("qk_matmul_output_mode") == 2
+            and any(operation.outputs[3:])
+        ):
+            return "onnxruntime reports masked scores as the lowest number, not as minus infinity"
         case "Attention" if shape(3) and shape(1) and not shape(4):
             mask, keys = shape(3)[-1], shape(1)[-2]
             if isinstance(mask, int) and isinstance(keys, int) and mask < keys:

@@ -100,9 +100,14 @@ def open_session(device: Device, model: Model, options: Any, *, cpu_fallback: bo
         providers = attach(device, options)
         if not cpu_fallback:
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    # It drops an Expand that shrinks an axis from 1 to 0, as if that changed nothing.
+    has_empty = any(0 in (type.shape or ()) for type in model.types.values())
+    disabled = ["ExpandElimination"] if has_empty else []
+    # Users replace `onnxruntime.InferenceSession` with Trivium's.
+    create = engine.load().capi.onnxruntime_inference_collection.InferenceSession
     # Dawn prints warnings about a software adapter's limits.
     with captured_stderr() if device.emulated else nullcontext():
-        session = engine.load().InferenceSession(serialized, options, providers, enable_fallback=False)
+        session = create(serialized, options, providers, enable_fallback=False, disabled_optimizers=disabled)
     wanted = dict(device.capabilities).get("execution_provider")
     if wanted is not None and wanted not in session.get_providers():
         raise RuntimeError(f"{wanted} did not start; its libraries or its driver may be missing")
