@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from trivium import progress
-from trivium.compiled import Graph
+from trivium.compiled import Graph, out_of_memory
 from trivium.graph.custom import CustomOperator
 from trivium.graph.errors import DataError
 from trivium.graph.load import load
@@ -27,7 +27,7 @@ from trivium.webnn.context import WebnnContext
 if TYPE_CHECKING:
     import onnx
 
-    ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto
+    ModelSource = str | os.PathLike[str] | bytes | onnx.ModelProto | Model
     Samples = Sequence[Mapping[str, Any]] | Mapping[str, Any] | None
     FilePath = str | os.PathLike[str]
 
@@ -82,9 +82,13 @@ class Context(WebnnContext):
             None if profile is None else self._read_profile(profile),
             None if plan is None else plan_file.load(_path("plan", plan)),
         )
-        with progress.shown(budget) as clock:
-            source = model if isinstance(model, Model) else load(model, tuple(custom_operators))
-            return self._adopt(Graph(self._inventory, self._cache, source, options, _listed(samples), clock))
+        try:
+            with progress.shown(budget) as clock:
+                source = model if isinstance(model, Model) else load(model, tuple(custom_operators))
+                graph = Graph(self._inventory, self._cache, source, options, _listed(samples), clock)
+        except MemoryError as error:
+            raise out_of_memory(error) from error
+        return self._adopt(graph)
 
     def __repr__(self) -> str:
         return f"<trivium.Context {[device.label for device in self.devices]}>"

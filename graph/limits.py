@@ -12,6 +12,8 @@ INLINED_BYTES = 1 * GIB
 """What inlining functions may add to a model."""
 COMPUTED_CONSTANT_BYTES = 2 * GIB
 """Constants that the file describes rather than stores, such as sparse tensors or `ConstantOfShape`s."""
+GROWTH = 65_536
+"""How many times its weights and declared inputs one tensor of a model may be, beyond that."""
 FOLDED_GROWTH_BYTES = 4 * MIB
 """How much larger than its operands a folded result may be. A larger one is left to the engines."""
 FOLDED_TOTAL_BYTES = 256 * MIB

@@ -108,6 +108,21 @@ def environment_key() -> str | None:
     return _digest([Machine.current(), sys.version, drivers, list(packages()), variables()])
 
 
+def memory_capacity() -> int:
+    """The most bytes that this process could ever hold, with swap and within its container's limit."""
+    import psutil
+
+    return min([psutil.virtual_memory().total, *_memory_limits(Path("/"))]) + psutil.swap_memory().total
+
+
+def free_memory() -> int:
+    """The bytes that this process can still take. In a container, the system's own figure is the host's."""
+    import psutil
+
+    limits = [limit - psutil.Process().memory_info().rss for limit in _memory_limits(Path("/"))]
+    return max(0, min([psutil.virtual_memory().available, *limits]))
+
+
 def _digest(parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, default=dataclasses.astuple).encode())
 
@@ -164,15 +179,24 @@ def _recent_quotas(period: float) -> tuple[int, ...]:
 
 
 def _quotas(root: Path) -> Iterator[int]:
-    """The CPU quota, in whole cores, of each control group around this process, in either version."""
+    """The CPU quota, in whole cores, of each control group around this process."""
+    for quota, period in _group_limits(root, "cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), "cpu.max"):
+        yield math.ceil(quota / period)
+
+
+def _memory_limits(root: Path) -> Iterator[int]:
+    return (limit for (limit,) in _group_limits(root, "memory", ("memory.limit_in_bytes",), "memory.max"))
+
+
+def _group_limits(root: Path, controller: str, old: Sequence[str], new: str) -> Iterator[list[int]]:
+    """The numbers of each control group that sets them: in the `old` files in version 1, else in `new`."""
     for line in read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
         inner = Path(group.lstrip("/"))
         for level in (inner, *inner.parents):
             folder = root / "sys/fs/cgroup" / controllers / level
-            words = " ".join(read_text(folder / name) for name in files).split()
-            if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
-                yield math.ceil(int(words[0]) / int(words[1]))
+            words = " ".join(read_text(folder / name) for name in (old if controllers else (new,))).split()
+            if len(words) == len(old) and all(word.isdigit() and int(word) for word in words):
+                yield [int(word) for word in words]

@@ -54,9 +54,13 @@ class Background:
                 self._thread.join()
 
 
+def wait_for_all() -> None:
+    for thread in _threads - {threading.current_thread()}:
+        thread.join()
+
+
 @atexit.register
 def _finish() -> None:
     # A daemon thread that is inside an engine when the interpreter ends would crash the process.
     exiting.set()
-    for thread in list(_threads):
-        thread.join()
+    wait_for_all()

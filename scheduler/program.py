@@ -10,7 +10,8 @@ from typing import Any
 from trivium.graph.model import Model
 from trivium.partitioner.plan import Plan
 from trivium.providers.interface import Buffer, Executable, Memory
-from trivium.scheduler.frame import Frame, Residence, Span
+from trivium.scheduler import forks
+from trivium.scheduler.frame import Frame, Residence, Span, StepFailure
 
 MOST_FRAMES = 4
 """Each frame holds device buffers of its own. A few keep a device fed; more would only take its memory."""
@@ -31,6 +32,8 @@ class Program:
         self._idle = [self.bind({}, {})]
         self._vacancies = threading.BoundedSemaphore(MOST_FRAMES)
         self._shared = None if memories or plan.overlap else self._idle[0]
+        self._lost: frozenset[str] = frozenset()
+        forks.programs.add(self)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """Map the model's inputs to its outputs, by position, on the host whatever the residence."""
@@ -69,12 +72,21 @@ class Program:
             self._stage(frame, inputs)
             return frame.trace(inputs)
 
+    def disown(self, devices: frozenset[str]) -> None:
+        """After a fork: give up these devices, and the frames, whose threads are gone."""
+        self._lost = devices.intersection(subgraph.device.id for subgraph in self.plan.subgraphs)
+        self._idle, self._vacancies = [], threading.BoundedSemaphore(MOST_FRAMES)
+        if self._lost:
+            self._shared = None
+
     def _stage(self, frame: Frame, inputs: Sequence[Any]) -> None:
         for name, space in self.residence.inputs:
             self.memories[space].upload(inputs[self.model.inputs.index(name)], frame.inputs[name])
 
     @contextmanager
     def _borrow(self) -> Iterator[Frame]:
+        if self._lost:
+            raise StepFailure(forks.CAUSE, self._lost)
         with self._vacancies:
             try:
                 frame = self._idle.pop()

@@ -19,6 +19,7 @@ from trivium.partitioner.plan import Plan, Subgraph
 from trivium.profiles.machine import device_key
 from trivium.providers import isolation, registry
 from trivium.providers.interface import HOST, Device, Effort, Executable, Settings, Store
+from trivium.scheduler import forks
 from trivium.scheduler.program import Program
 from trivium.tuner.costs import skeleton
 from trivium.tuner.instance import Instance
@@ -82,6 +83,7 @@ class Compiler:
         _dump(piece, device)
         effort = Effort(seconds, self._store, fingerprint(piece) if keep else None)
         try:
+            forks.claim(device)
             if reason := self._try_in_child(device, piece, settings):
                 raise CompileFailure(subgraph, reason)
             executable = registry.provider(device.provider).compile(device, piece, settings, effort)

@@ -8,7 +8,9 @@ import math
 import statistics
 from dataclasses import dataclass
 
+from trivium.graph.operators import is_random
 from trivium.partitioner.plan import Plan, Subgraph
+from trivium.profiles.machine import free_memory
 from trivium.providers.interface import Device
 from trivium.scheduler.frame import StepFailure
 from trivium.scheduler.program import Program
@@ -17,6 +19,7 @@ from trivium.tuner.compiler import CompileFailure, Compiler
 from trivium.tuner.costs import Costs, groups_of
 from trivium.tuner.evidence import Entry
 from trivium.tuner.faults import SEARCH_SECONDS, uncompilable
+from trivium.tuner.footprint import largest_bytes
 from trivium.tuner.instance import Instance
 from trivium.tuner.race import Timing, race
 from trivium.tuner.support import Support
@@ -81,11 +84,9 @@ class Contest:
 
         An `essential` one may use the time that is set aside for the final and for later searches.
         """
-        import psutil
-
         if (self.budget.whole.remaining if essential else self.spare) == 0:
             return "the budget was spent"
-        if psutil.virtual_memory().available < 4 * instance.model.weight_bytes:
+        if free_memory() < 4 * (instance.model.weight_bytes + largest_bytes(instance.sized)):
             return "there is too little memory to hold it beside the leader"
         return None
 
@@ -153,12 +154,10 @@ class Contest:
 
     def admit(self, candidate: Candidate) -> None:
         """Take a verified candidate into the final, and free those that cannot win."""
-        import psutil
-
         candidate.entry.outcome = "slower"
         ranked = sorted([*self.finalists, candidate], key=lambda each: each.seconds)
         # Each finalist holds the weights, and some engines hold them twice.
-        room = psutil.virtual_memory().available // max(1, 8 * candidate.instance.model.weight_bytes)
+        room = free_memory() // max(1, 8 * candidate.instance.model.weight_bytes) if ranked[2:] else 2
         close = [each for each in ranked if each.seconds <= _STILL_IN_REACH * ranked[0].seconds]
         best_plain = next((each for each in close if each.plain), close[0])
         kept = dict.fromkeys([close[0], best_plain, *close])
@@ -180,7 +179,9 @@ class Contest:
             if difference.error <= self.verifier.tolerance:
                 difference = candidate.difference
             reason = f"it failed verification: {difference}"
-            self.support.bar(culprit.subgraph.device, culprit.subgraph.operations, reason)
+            self.support.bar(
+                culprit.subgraph.device, _with_random(candidate.instance, culprit.subgraph), reason
+            )
         for device in dict.fromkeys(culprit.subgraph.device for culprit in culprits):
             own = [culprit for culprit in culprits if culprit.subgraph.device == device]
             names = [name for culprit in own for name in culprit.subgraph.operations]
@@ -259,7 +260,7 @@ class Contest:
 
     def _patience(self) -> float:
         """Seconds for finding a fault: what is spare, or what it takes while there is no plan at all."""
-        return self.spare / 3 if self.finalists else max(self.spare / 2, SEARCH_SECONDS)
+        return self.spare / 2 if self.finalists else max(self.spare / 2, SEARCH_SECONDS)
 
     def _fail(self, entry: Entry, failure: StepFailure) -> None:
         entry.outcome = f"failed: {failure}"
@@ -273,6 +274,13 @@ class Contest:
         self.disturbed = True
         self.support.lose(device, reason)
         self.finalists = [each for each in self.finalists if device.id not in _device_ids(each.plan)]
+
+
+def _with_random(instance: Instance, subgraph: Subgraph) -> list[str]:
+    """Its operations and the random ones among them, which no check covers and which would be left alone."""
+    model = instance.model
+    first, last = (model.positions[subgraph.operations[end]] for end in (0, -1))
+    return [*subgraph.operations, *(op.name for op in model.operations[first:last] if is_random(op, model))]
 
 
 def _device_ids(plan: Plan) -> set[str]:

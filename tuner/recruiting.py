@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from trivium.graph.errors import DataError, DeviceError, UnsupportedError
 from trivium.partitioner import plan_file
 from trivium.partitioner.plan import Plan
-from trivium.profiles.machine import Machine
+from trivium.profiles.machine import Machine, free_memory
 from trivium.providers.interface import Device, Settings
 from trivium.scheduler.dispatcher import Dispatcher, Request
 from trivium.scheduler.replicas import HOST_HARDWARE, Load, Team, hardware_shares
@@ -198,12 +198,10 @@ class Recruiting:
 
     def _recruit(self, instance: Instance, plan: Plan, *, staged: bool = False) -> Steps[Member | None]:
         """Compile, verify and time a plan, unless something stands in the way."""
-        import psutil
-
         obstacle = member = None
         if self._remaining <= 0:
             obstacle = "the budget was spent"
-        elif psutil.virtual_memory().available < 4 * instance.model.weight_bytes:
+        elif free_memory() < 4 * instance.model.weight_bytes:
             obstacle = "there is too little memory to hold the weights again"
         else:
             try:

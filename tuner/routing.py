@@ -23,6 +23,7 @@ from trivium.scheduler.failover import Failover
 from trivium.tuner.budget import Budget
 from trivium.tuner.compiler import Compiler
 from trivium.tuner.evidence import Deployment, Outcome
+from trivium.tuner.footprint import why_not_unasked
 from trivium.tuner.planning import Planning, is_tiny, runs_on_reference, stays_put
 from trivium.tuner.samples import Feed, UnfitSamples, guess_shapes, make_up
 from trivium.tuner.tuner import Order, Tuner
@@ -212,6 +213,8 @@ class Router:
         elif tuner.is_open:
             return False
         try:
+            if reason := why_not_unasked(tuner.form(shapes, values).model):
+                raise UnfitSamples(reason)
             feeds = self._made_up(shapes, values)
             self._start(feeds, budget, chosen=False)
         except UnfitSamples as error:

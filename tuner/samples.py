@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -46,7 +47,7 @@ def make_up(model: Model, shapes: Mapping[str, tuple[int, ...]], seed: int = 0) 
         if dtype is None or name not in shapes:
             raise UnfitSamples(f"input {name!r} is a {model.types[name]}, which cannot be made up. Give it.")
         shape = shapes[name]
-        if np.prod(shape, dtype=float) * dtype.itemsize > _MOST_BYTES:
+        if math.prod(max(size, 1) for size in shape) * dtype.itemsize > _MOST_BYTES:
             raise UnfitSamples(f"input {name!r} has shape {shape}, which is too large to make up. Give it.")
         if is_float(dtype):
             values = random.uniform(0.1, 1, shape) if seed % 2 else random.standard_normal(shape)

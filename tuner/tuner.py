@@ -30,6 +30,7 @@ from trivium.tuner.accuracy import tolerance_for
 from trivium.tuner.budget import Budget
 from trivium.tuner.compiler import Compiler
 from trivium.tuner.evidence import Deployment, Evidence, Outcome
+from trivium.tuner.footprint import check_capacity, check_growth
 from trivium.tuner.instance import Instance, Shapes, folded_for
 from trivium.tuner.inventory import Inventory
 from trivium.tuner.options import CompileOptions
@@ -76,6 +77,7 @@ class Tuner:
             saved.check_model(options.plan, source)
         self.source = source
         self.general = fold(source)
+        check_growth(self.general)
         self.terms = Terms(inventory, options, tolerance_for(source, inventory.options, options), store)
         self.shape_inputs = shape_inputs(self.general)
         self.open_inputs = tuple(
@@ -165,6 +167,7 @@ class Tuner:
     def _search(
         self, order: Order, instance: Instance, budget: Budget, incumbent: Deployment | None, key: str | None
     ) -> Deployment:
+        check_capacity(instance.sized)
         budget.announce("asking each device what it runs")
         planning = Planning(self.terms, instance, order.homes, order.avoid)
         compiler = Compiler(self.terms.store, order.homes)

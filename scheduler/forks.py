@@ -1,0 +1,43 @@
+"""Keeps a forked child from hanging on what it inherits: the engines' threads stay with the parent."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+import weakref
+from typing import TYPE_CHECKING
+
+from trivium.graph.errors import DeviceError
+from trivium.providers.interface import Device
+from trivium.scheduler import background
+
+if TYPE_CHECKING:
+    from trivium.scheduler.program import Program
+
+CAUSE = "it was opened before this process forked. Compile after the fork, or start processes with 'spawn'."
+
+programs: weakref.WeakSet[Program] = weakref.WeakSet()
+_opened: set[str] = set()
+_inherited: set[str] = set()
+
+
+def claim(device: Device) -> None:
+    """Note that a device is in use here. Raises `DeviceError` if its driver belongs to the parent."""
+    if device.id in _inherited:
+        raise DeviceError(f"{device.label} cannot be used: {CAUSE}")
+    if device.kind != "cpu":
+        _opened.add(device.id)
+
+
+def _in_child() -> None:
+    _inherited.update(_opened)
+    for program in programs:
+        # Freeing an engine's objects, even at exit, would wait for threads that are not here.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(program))))
+        program.disown(frozenset(_inherited))
+
+
+if sys.platform != "win32":
+    # A lock that background work held at the fork would never be released in the child.
+    os.register_at_fork(before=background.wait_for_all, after_in_child=_in_child)
