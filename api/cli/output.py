@@ -46,6 +46,8 @@ class Output:
             self._print(json.dumps(_finite(msgspec.to_builtins(value)), indent=2), styled=False)
 
     def _print(self, text: str, *, styled: bool) -> None:
+        if self._stream is None:
+            return
         try:
             if styled:
                 from rich.console import Console
@@ -55,7 +57,7 @@ class Output:
                 for pattern, style in _STYLES:
                     marked.highlight_regex(pattern, style)
                 Console(file=self._stream, soft_wrap=True).print(marked)
-            elif self._stream is not None:
+            else:
                 print(text, file=self._stream, flush=True)
         except OSError as error:
             # Otherwise the interpreter would fail again, with a traceback, as it flushes the stream at exit.

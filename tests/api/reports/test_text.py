@@ -1,5 +1,6 @@
 import json
 import random
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -7,7 +8,7 @@ import pytest
 import trivium
 from tests.graphs import normal, parse, perceptron, random_graph
 from trivium.reports import text, trace, wording
-from trivium.reports.explanation import describe
+from trivium.reports.explanation import Explanation, describe
 
 DEVICES = ["onnxruntime", "madeup"]
 
@@ -110,6 +111,11 @@ def test_reasons_that_differ_only_in_names_are_summarised_by_one_of_them(made_up
     assert summary.count("too odd") == 2
 
 
+def test_the_json_form_keeps_the_fields_of_its_version():
+    saved = json.loads((Path(__file__).parent / "fixtures" / "explanation-v1.json").read_bytes())
+    assert json.loads(msgspec.json.encode(msgspec.convert(saved, Explanation))) == saved
+
+
 def test_a_name_cannot_drive_the_terminal():
     model = parse("g (float[2] x) => (float[2] y) { y = Neg(x) }")
     model.graph.node[0].name = "a\x1b[2J\nb\u202e"
@@ -131,7 +137,7 @@ def test_every_report_accounts_for_the_whole_plan(made_up, seed):
     assert [cut.target for cut in explanation.cuts] == list(range(1, len(plan.subgraphs)))
     assert all(cut.operation in plan.placement and cut.source < cut.target for cut in explanation.cuts)
     assert all(row.measured > 0 for row in (*explanation.subgraphs, *explanation.transfers))
-    copy = msgspec.json.decode(msgspec.json.encode(explanation), type=type(explanation))
+    copy = msgspec.json.decode(msgspec.json.encode(explanation), type=Explanation)
     assert text.render(copy) == text.render(explanation)
     events = [each for each in json.loads(trace.render(plan, [spans]))["traceEvents"] if each["ph"] == "X"]
     assert len(events) == 1 + len(plan.subgraphs) + len(plan.transfers)
