@@ -161,6 +161,11 @@ class Recruiting:
                 if len(hardware_shares(other)) == 1
             )
 
+        self._notes += [
+            f"map does not use {label(plan)}: one request takes too long there for it to help."
+            for _, plan in ranked
+            if is_hopeless(plan)
+        ]
         return [(instance, plan) for instance, plan in ranked if not is_hopeless(plan)]
 
     def _is_known(self, plan: Plan) -> bool:
