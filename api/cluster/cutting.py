@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from trivium.graph.errors import UnsupportedError
 from trivium.graph.extract import extract
 from trivium.graph.model import Model
-from trivium.partitioner.pipeline import partition_pipeline, stage_loads
+from trivium.partitioner.balance import balance
 from trivium.partitioner.problem import Link
+from trivium.partitioner.stages import PipelineProblem, Stage, Worker
+from trivium.partitioner.units import tied_tasks
 from trivium.profiles.estimate import estimate
 from trivium.profiles.profile import DeviceProfile
-from trivium.providers.interface import HOST, Device
 from trivium.reports import wording
 from trivium.tuner.costs import skeleton
 from trivium.tuner.instance import Instance
 
+logger = logging.getLogger(__name__)
+
 COPIES = 3
 """While it tunes, a stage holds its weights in the object store, in the reference and in an engine."""
+_UNEVENNESS = 1.5
+"""If the model allows it, no stage holds more than this many equal shares of the weights."""
 
 
 @dataclass(frozen=True)
@@ -57,21 +63,9 @@ def cut(instance: Instance, surveys: Sequence[Survey]) -> list[Piece]:
             f"the model has {wording.count(len(model.operations), 'operation')} left after folding, too few "
             f"for {wording.count(len(surveys), 'stage')}. Ask for fewer, or for replicas."
         )
-    names = [f"worker {index + 1}" for index in range(len(surveys))]
-    nodes = [
-        Device(name, "cpu", "ray", space=name, hardware=name, memory=int(survey.memory / COPIES))
-        for name, survey in zip(names, surveys, strict=True)
-    ]
-    seconds = {name: _seconds(instance, survey) for name, survey in zip(names, surveys, strict=True)}
-    costs = {operation: {name: seconds[name][operation] for name in names} for operation in model.by_name}
-    problem = skeleton(instance, nodes, costs)
-    links: dict[tuple[str, str], Link] = {}
-    for name, survey in zip(names, surveys, strict=True):
-        links[HOST, name], links[name, HOST] = survey.receive, survey.send
     nbytes = {name: sized.types.get(name, type).nbytes for name, type in model.types.items()}
-    problem = dataclasses.replace(problem, links=links, nbytes=nbytes)
     try:
-        plan = partition_pipeline(problem, names, use_all=True)
+        stages = _balanced(_problem(instance, surveys, nbytes), model.weight_bytes)
     except UnsupportedError as error:
         room = ", ".join(wording.size(survey.memory) for survey in surveys)
         raise UnsupportedError(
@@ -80,12 +74,10 @@ def cut(instance: Instance, surveys: Sequence[Survey]) -> list[Piece]:
             f"memory, and a stage may fill 1/{COPIES} of that, since tuning holds its weights {COPIES} times."
         ) from error
 
-    parts = [extract(model, subgraph.operations) for subgraph in plan.subgraphs]
+    parts = [extract(model, stage.operations) for stage in stages]
     writer = {name: position for position, part in enumerate(parts) for name in part.outputs}
-    pieces = []
-    for position, (part, subgraph, load) in enumerate(
-        zip(parts, plan.subgraphs, stage_loads(problem, plan), strict=True)
-    ):
+    names, pieces = _names(surveys), []
+    for position, (part, stage) in enumerate(zip(parts, stages, strict=True)):
         forwards = {
             later: read
             for later, reader in enumerate(parts)
@@ -93,17 +85,62 @@ def cut(instance: Instance, surveys: Sequence[Survey]) -> list[Piece]:
         }
         pieces.append(
             Piece(
-                names.index(subgraph.device.id),
+                names.index(stage.worker.name),
                 part,
                 tuple(name for name in part.inputs if name not in writer),
                 tuple(sorted({writer[name] for name in part.inputs if name in writer})),
                 forwards,
                 tuple(name for name in part.outputs if name in model.outputs),
-                load,
+                stage.load,
                 sum(nbytes[name] for name in part.inputs),
             )
         )
     return pieces
+
+
+def _names(surveys: Sequence[Survey]) -> list[str]:
+    return [f"worker {number}" for number in range(1, len(surveys) + 1)]
+
+
+def _problem(instance: Instance, surveys: Sequence[Survey], nbytes: Mapping[str, int]) -> PipelineProblem:
+    """Only weights take memory in it. Room for the largest operation's tensors is set aside."""
+    model, nodes = instance.model, dict(zip(_names(surveys), surveys, strict=True))
+    seconds = {name: _seconds(instance, survey) for name, survey in nodes.items()}
+    costs = {operation: {name: seconds[name][operation] for name in nodes} for operation in model.by_name}
+    problem = skeleton(instance, [], costs)
+    tensors = [*model.inputs, *model.producers]
+    working = max(sum(nbytes[name] for name in (*task.reads, *task.writes)) for task in problem.tasks)
+    workers = tuple(
+        Worker(
+            name,
+            name,
+            max(0.0, (survey.memory - working) / COPIES),
+            receive={tensor: survey.receive.cost(nbytes[tensor]) for tensor in tensors},
+            send={tensor: survey.send.cost(nbytes[tensor]) for tensor in tensors},
+        )
+        for name, survey in nodes.items()
+    )
+    return PipelineProblem(
+        problem.tasks,
+        workers,
+        {name: nbytes[name] for name in model.constants},
+        tuple(tuple(problem.tasks[index].name for index in tied) for tied in tied_tasks(problem)),
+        frozenset(model.outputs),
+        use_all=True,
+    )
+
+
+def _balanced(problem: PipelineProblem, weight_bytes: int) -> Sequence[Stage]:
+    """Stages are asked for to spread the weights, which speed alone might leave on one node."""
+    fair = _UNEVENNESS * weight_bytes / len(problem.workers)
+    limits = (fair, 2 * fair, 0.9 * weight_bytes, 0.99 * weight_bytes) if len(problem.workers) > 1 else ()
+    for limit in sorted(limit for limit in limits if limit < weight_bytes):
+        workers = tuple(dataclasses.replace(w, memory=min(w.memory or 0, limit)) for w in problem.workers)
+        try:
+            return balance(dataclasses.replace(problem, workers=workers))
+        except UnsupportedError as error:
+            logger.debug("no cut keeps each stage to %s: %s", wording.size(limit), error)
+    return balance(problem)
 
 
 def _seconds(instance: Instance, survey: Survey) -> dict[str, float]:

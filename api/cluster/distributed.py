@@ -150,7 +150,7 @@ class DistributedGraph:
 
     def map(
         self,
-        requests: Iterable[Mapping[str, Any]],
+        iterable: Iterable[Mapping[str, Any]],
         *,
         in_flight: int | None = None,
         return_exceptions: bool = False,
@@ -163,7 +163,7 @@ class DistributedGraph:
         _ = self._layout
         return Ordered(
             lambda request, _remaining: self._submit(request),
-            requests,
+            iterable,
             in_flight,
             lambda: 2 * self._capacity,  # Results that wait for an earlier one must not starve the workers.
             return_exceptions=return_exceptions,

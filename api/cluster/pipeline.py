@@ -140,7 +140,7 @@ class Pipeline:
         ]
         header = "stage", "operations", "first", "last", "receives", "measured link", "estimated load"
         return [
-            f"{wording.count(len(rows), 'stage')}, cut so that the slowest is as fast as memory allows",
+            f"{wording.count(len(rows), 'stage')}, cut to spread the weights and balance the load",
             f"accuracy  {verdict}",
             *wording.table(header, rows, ["operations", "receives", "estimated load"]),
         ]

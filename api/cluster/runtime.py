@@ -12,7 +12,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -59,10 +59,7 @@ def connect(**local: Any) -> None:
         address = _current_address()
         try:
             if address is None:
-                with private_settings():
-                    import ray
-
-                    ray.init("local", **{"include_dashboard": False, "logging_level": "warning", **local})
+                _start_local(local)
             else:
                 import ray
 
@@ -120,6 +117,36 @@ def _constants_off() -> Iterator[None]:
         yield
     finally:
         vars(ray_constants).update(before)
+
+
+def _start_local(arguments: Mapping[str, Any]) -> None:
+    with private_settings():
+        import ray
+
+        _reload_token_at_next_start()
+        try:
+            ray.init("local", **{"include_dashboard": False, "logging_level": "warning", **arguments})
+        finally:
+            _reload_token_at_next_start()
+
+
+def _reload_token_at_next_start() -> None:
+    """Ray keeps its token in the home folder, but a process reads it once only.
+
+    After a change of home, the next `ray.init` would hold a token that the processes it starts cannot find.
+    Forgetting it any sooner aborts the process, if one of Ray's threads still needs it.
+    """
+    from ray import _raylet  # pyright: ignore[reportAttributeAccessIssue] - an extension module
+    from ray._private import worker
+
+    original = worker.ensure_token_if_auth_enabled
+
+    def reloading(*arguments: Any, **keywords: Any) -> None:
+        worker.ensure_token_if_auth_enabled = original
+        _raylet.AuthenticationTokenLoader.instance().reset_cache()
+        original(*arguments, **keywords)
+
+    worker.ensure_token_if_auth_enabled = reloading
 
 
 def _current_address() -> str | None:

@@ -27,7 +27,9 @@ FAST_LINK = Link(1e-6, 1e12)
 
 @pytest.fixture(autouse=True)
 def no_ray_starts(monkeypatch):
-    monkeypatch.setattr("trivium.cluster.distributed.connect", lambda: pytest.fail("it would have started Ray"))
+    monkeypatch.setattr(
+        "trivium.cluster.distributed.connect", lambda: pytest.fail("it would have started Ray")
+    )
 
 
 @pytest.mark.parametrize(
@@ -77,15 +79,24 @@ def test_a_faster_node_gets_more_of_the_model():
 def test_a_slow_link_moves_the_cut_to_a_narrow_place():
     model = parse(
         """g (float[256, 8] x) => (float[256, 8] y) {
-            a = MatMul(x, up) b = MatMul(a, w1) c = MatMul(b, w2) narrow = MatMul(c, down) y = Tanh(narrow)
+            a = MatMul(x, up) b = MatMul(a, w1) narrow = MatMul(b, down)
+            c = MatMul(narrow, up) d = MatMul(c, w2) e = MatMul(d, w3) f = MatMul(e, w3) y = MatMul(f, down)
         }""",
         up=normal(8, 512),
         w1=normal(512, 512),
         w2=normal(512, 512, seed=1),
+        w3=normal(512, 512, seed=2),
         down=normal(512, 8),
     )
-    assert pieces(model)[1].model.inputs == ("b",)
+    assert pieces(model)[1].model.inputs != ("narrow",)
     assert pieces(model, link=Link(1e-3, 1e6))[1].model.inputs == ("narrow",)
+
+
+def test_the_weights_are_spread_even_where_that_is_slower():
+    model = perceptron(4)
+    spread = pieces(model, threads=(1, 64), link=Link(1e-2, 1e6))
+    assert min(piece.model.weight_bytes for piece in spread) > 0
+    assert len(pieces(perceptron(1))) == 2
 
 
 def test_stages_fit_their_memory_or_say_why_not():
@@ -107,10 +118,14 @@ def test_the_wiring_of_random_graphs_gives_the_whole_models_answers(seed):
         for source in piece.sources:
             inputs |= sent[source][position]
         outputs = expected(to_proto(piece.model), inputs)
-        sent.append({later: {name: outputs[name] for name in names} for later, names in piece.forwards.items()})
+        sent.append(
+            {later: {name: outputs[name] for name in names} for later, names in piece.forwards.items()}
+        )
         results |= {name: outputs[name] for name in piece.results}
     constants = fold(load(model)).constants
-    assert all(error({**constants, **results}[n], value) <= 1e-5 for n, value in expected(model, feed).items())
+    assert all(
+        error({**constants, **results}[n], value) <= 1e-5 for n, value in expected(model, feed).items()
+    )
 
 
 def test_a_worker_keeps_one_discrete_gpu():

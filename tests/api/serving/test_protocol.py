@@ -26,7 +26,8 @@ from trivium.serving import messages
 from trivium.serving.endpoint import describe
 
 MODEL = parse(
-    """g (int64[B, L] ids, float[B, 4] x, string[B] words) => (float[B, L, 4] y, bool[B, 4] sign, string[B] echo) {
+    """g (int64[B, L] ids, float[B, 4] x, string[B] words)
+        => (float[B, L, 4] y, bool[B, 4] sign, string[B] echo) {
         e = Gather(table, ids) u = Unsqueeze(x, one) y = Add(e, u)
         sign = Less(x, zero) echo = Identity(words)
     }""",
@@ -84,7 +85,12 @@ def send(address, body=None, path=INFER, method="POST", headers=None):
 def body(seed=0, length=3, extra=None, **changes):
     """A request in JSON, with these fields of input `x` changed."""
     inputs = [
-        {"name": name, "shape": array.shape, "datatype": messages.DATATYPES[array.dtype], "data": array.tolist()}
+        {
+            "name": name,
+            "shape": array.shape,
+            "datatype": messages.DATATYPES[array.dtype],
+            "data": array.tolist(),
+        }
         for name, array in request(seed, length).items()
     ]
     inputs[1] |= changes
@@ -103,14 +109,20 @@ def test_health_and_metadata(address):
     assert [each["datatype"] for each in metadata["outputs"]] == ["FP32", "BOOL", "BYTES"]
 
 
-@pytest.mark.parametrize(("binary", "compression"), [(True, None), (False, None), (True, "gzip"), (False, "deflate")])
+@pytest.mark.parametrize(
+    ("binary", "compression"), [(True, None), (False, None), (True, "gzip"), (False, "deflate")]
+)
 def test_tritonclient_gets_the_right_answers(address, binary, compression):
     feed = request()
     wanted = expected(MODEL, feed)
     outputs = None if binary else [triton.InferRequestedOutput(name, name == "sign") for name in wanted]
     with triton.InferenceServerClient(address) as client:
         result = client.infer(
-            "tiny", tensors(feed, binary), outputs=outputs, request_id="7", request_compression_algorithm=compression
+            "tiny",
+            tensors(feed, binary),
+            outputs=outputs,
+            request_id="7",
+            request_compression_algorithm=compression,
         )
     assert result.get_response()["id"] == "7"
     assert np.array_equal(result.as_numpy("y"), wanted["y"])
@@ -132,7 +144,10 @@ def test_many_clients_each_get_their_own_answer(address):
         answers = list(pool.map(lambda seed: send(address, body(seed, 2 + seed % 2)), range(64)))
     for seed, (status, document) in enumerate(answers):
         assert status == 200
-        assert document["outputs"][0]["data"] == expected(MODEL, request(seed, 2 + seed % 2))["y"].ravel().tolist()
+        assert (
+            document["outputs"][0]["data"]
+            == expected(MODEL, request(seed, 2 + seed % 2))["y"].ravel().tolist()
+        )
 
 
 @pytest.mark.parametrize(
