@@ -58,7 +58,7 @@ class RegisterTiles:
         rows = [(row_tile * self.lanes + lane) * self.rows + row for row in range(self.rows)]
         places = [at | locate(own.axes, row) for row in rows]
         lefts = [substitute(own.factor, place) for place in places]
-        rights = self._columns(product, shared, depth, at, column_tile, capabilities)
+        rights = self._columns(product, shared, depth, step, at, column_tile, capabilities)
         zero = constant(0, FLOAT32)
         bias, biased = product.take_bias(stage, product.batch + shared.axes)
         columns = (column_tile * self.columns + column for column in range(self.columns))
@@ -107,23 +107,28 @@ class RegisterTiles:
         product: Product,
         side: Side,
         depth: Indices,
+        step: int,
         at: dict[Index, Index],
         tile: Index,
         capabilities: Capabilities,
     ) -> list[Value]:
         """The shared factor in each column of the tile, as a function of the depth axes."""
         batch = product.batch_of(side)
-        shape = (-(-side.size // self.columns), *extents(batch + depth), self.columns)
+        # With few rows their values stay in registers, if the steps of a pass lie together for each column.
+        step = step if self.rows <= 2 else 1
+        *outer, last = batch + depth
+        shape = (-(-side.size // self.columns), *extents(outer), -(-last.extent // step), self.columns, step)
 
         def place(i: Indices) -> dict[Index, Index]:
-            return assign(batch + depth, i[1:-1]) | locate(side.axes, i[0] * self.columns + i[-1])
+            column = i[0] * self.columns + i[-2]
+            return assign([*outer, last], [*i[1:-3], i[-3] * step + i[-1]]) | locate(side.axes, column)
 
         packed = pack(side.factor, shape, place, capabilities) if self.columns > 1 else None
         if packed is None:
             positions = (tile * self.columns + column for column in range(self.columns))
             return [substitute(side.factor, at | locate(side.axes, position)) for position in positions]
-        start = (tile, *(at[axis] for axis in batch), *depth)
-        return [packed[(*start, column)].cast(FLOAT32) for column in range(self.columns)]
+        start = (tile, *(at[axis] for axis in batch), *depth[:-1], last // step)
+        return [packed[(*start, column, last % step)].cast(FLOAT32) for column in range(self.columns)]
 
 
 @contextmanager
@@ -199,14 +204,14 @@ def _estimate(variant: RegisterTiles, product: Product, capabilities: Capabiliti
     """Nanoseconds to run and to compile. Fitted to lavapipe on an AMD EPYC."""
     own, shared = product.sides[variant.side], product.sides[1 - variant.side]
     rows, columns, step = variant.rows, variant.columns, _depth_order(product, own)[1]
-    gather = 9.0 if capabilities.shared_loads else 60.0
+    gather = 7.5 if capabilities.shared_loads else 60.0
     packed = weight_load(shared.factor) is not None and columns % 4 == 0
-    broadcast = (0.4 if packed else 1.2) if capabilities.shared_loads else gather
+    broadcast = (0.9 if packed else 1.6) if capabilities.shared_loads else gather
     gathers = float(rows)
     if _sliding_axis(product, own) is not None and own.axes[-1].extent % rows == 0:
         gathers = (rows + step - 1) / step
-    per_step = 1.6 * rows * columns + gather * gathers + broadcast * columns + 12 / step
+    per_step = 1.9 * rows * columns + gather * gathers + broadcast * columns + 12 / step
     groups = count(product.batch) * math.ceil(shared.size / columns) * math.ceil(own.size / rows / SIMD_LANES)
     run = groups * (300 + count(product.depth) * per_step + 3 * gather * rows * columns)
-    compiling = 0.5e6 * rows * columns * step + 5e6 * (gathers * step + 2 * rows)
+    compiling = 1e6 * step * (0.5 * rows * columns + 2.5 * columns + 8 * gathers) + 1e7 * rows
     return run, compiling
