@@ -17,6 +17,10 @@ HALF_TOLERANCE = 1e-2
 LEAST_HALF_TOLERANCE = 1e-3
 """One rounding to float16 is an error of up to 5e-4, so 16-bit arithmetic is hopeless below this."""
 
+_QUANTISERS = frozenset(
+    {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
+)
+
 
 def tolerance_for(model: Model, context: ContextOptions, options: CompileOptions) -> float:
     if options.tolerance is not None:
@@ -30,6 +34,17 @@ def tolerance_for(model: Model, context: ContextOptions, options: CompileOptions
     is_half = any(dtype.name in ("float16", "bfloat16") for dtype in dtypes)
     low_power = context.power_preference == "low-power"
     return HALF_TOLERANCE if wants_npu or is_half or low_power else FULL_TOLERANCE
+
+
+def quantises(model: Model) -> bool:
+    """Whether it rounds what it computes to a few bits.
+
+    A difference in the last place before that then becomes a whole step after it, on some inputs only.
+    """
+    return any(
+        operation.op_type in _QUANTISERS and operation.inputs[0] not in model.constants
+        for operation in model.operations
+    )
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

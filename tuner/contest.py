@@ -111,7 +111,8 @@ class Contest:
             candidate = Candidate(instance, program, entry, plain)
             if check:
                 self.budget.announce(f"checking {label}")
-                candidate.difference = self.verifier.check(instance, program)
+                free = any(len(each) > 1 for each in self.support.choices(instance).possible.values())
+                candidate.difference = self.verifier.check(instance, program, probe=free)
                 entry.error = (
                     candidate.difference.error if math.isfinite(candidate.difference.error) else None
                 )

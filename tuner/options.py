@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 PowerPreference = Literal["default", "high-performance", "low-power"]
 
 DEFAULT_BUDGET = 30.0
+MOST_THREADS = 4096
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,11 @@ class ContextOptions:
         if self.power_preference not in get_args(PowerPreference):
             choices = ", ".join(map(repr, get_args(PowerPreference)))
             raise DataError(f"power_preference is {self.power_preference!r}; expected one of {choices}.")
-        if self.threads is not None and not (isinstance(self.threads, Integral) and self.threads >= 1):
-            raise DataError(f"threads is {self.threads!r}; expected a whole number, 1 or more.")
+        if self.threads is not None:
+            if not (isinstance(self.threads, Integral) and 1 <= int(self.threads) <= MOST_THREADS):
+                raise DataError(f"threads is {self.threads!r}; expected a whole number, 1 to {MOST_THREADS}.")
+            # numpy's numbers cannot be saved as JSON.
+            object.__setattr__(self, "threads", int(self.threads))
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class CompileOptions:
             raise DataError(f"tolerance is {self.tolerance!r}; expected a number, 0 or more, such as 1e-4.")
         if not _is_amount(self.budget):
             raise DataError(f"budget is {self.budget!r}; expected seconds, 0 or more.")
+        object.__setattr__(self, "budget", float(self.budget))
         if not isinstance(self.pin, Mapping) or not all(
             isinstance(text, str) for item in self.pin.items() for text in item
         ):

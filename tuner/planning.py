@@ -15,6 +15,7 @@ from trivium.profiles.machine import Machine
 from trivium.profiles.measure import device_profile
 from trivium.profiles.profile import DeviceProfile, ModelProfile, Profile
 from trivium.providers.interface import Device, Settings, Store
+from trivium.tuner.accuracy import HALF_TOLERANCE
 from trivium.tuner.budget import Budget
 from trivium.tuner.compiler import Compiler
 from trivium.tuner.contest import Candidate, Contest
@@ -92,9 +93,15 @@ class Planning:
         racing = budget.seconds > 0 and terms.options.profile is None and not self.is_tiny
         contest = Contest(self.support, self.costs, compiler, verifier, budget)
         lossy = terms.options.tolerance is not None
-        search = Search(contest, self.instances(), self._measure, lossy=lossy, thorough=self._thorough)
+        # One quantisation step is about 1e-2, and no number of samples shows that none will ever flip.
+        exact = (
+            verifier.quantises and terms.tolerance < HALF_TOLERANCE and stays_put(terms) and not self._homes
+        )
+        search = Search(
+            contest, self.instances(), self._measure, lossy=lossy, thorough=self._thorough, exact=exact
+        )
         # A race starts from the reference, which is sure to be right. A tiny graph just stays there.
-        anchored = racing or (self.is_tiny and terms.options.profile is None and not self._homes)
+        anchored = racing or exact or (self.is_tiny and terms.options.profile is None and not self._homes)
         anchor = terms.inventory.reference if anchored else None
         search.first(anchor if anchor in self.support.devices else None, timed=racing, trusting=self.is_tiny)
         if incumbent is not None and racing:
@@ -228,7 +235,12 @@ def describe_verification(evidence: Evidence, verifier: Verifier, instance: Inst
         evidence.verification += ", subgraph by subgraph, leaving out the random operations"
     if unchecked := sorted(verifier.unchecked):
         evidence.notes.append(f"No reference runs {', '.join(unchecked)}, so nothing checked the result.")
-    if error > MARGIN * evidence.tolerance:
+    if verifier.quantises and error > 0:
+        evidence.notes.append(
+            "The model quantises what it computes. This plan rounds a little differently from the reference, "
+            "so on some inputs a value may land on the next step, and the error exceed the tolerance."
+        )
+    elif error > MARGIN * evidence.tolerance:
         evidence.notes.append(
             f"The error, {error:.1e}, is near the tolerance, and other inputs may exceed it. "
             "More samples= would show that."

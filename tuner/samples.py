@@ -55,6 +55,8 @@ def make_up(model: Model, shapes: Mapping[str, tuple[int, ...]], seed: int = 0) 
             values = np.full(shape, "text", dtype=object)
         elif dtype == np.bool_:
             values = random.random(shape) < (1 if "mask" in name else 0.5)
+        elif "length" in name and len(shape) <= 1:
+            values = np.full(shape, max((each[1] for each in shapes.values() if len(each) > 1), default=1))
         else:
             values = random.integers(*_integer_range(model, name, dtype), shape)
         feed[name] = np.asarray(values).astype(dtype)

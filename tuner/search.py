@@ -43,14 +43,16 @@ class Search:
         *,
         lossy: bool,
         thorough: bool = False,
+        exact: bool = False,
     ) -> None:
         """`instances` are equivalent forms of the model, the plainest first.
 
         `lossy` is whether the caller chose the tolerance, which permits trading accuracy for speed.
+        With `exact`, a plan must match the reference to the last bit.
         """
         self._contest, self._instances = contest, instances
         self._measure_device, self._lossy = measure_device, lossy
-        self._thorough = thorough
+        self._thorough, self._exact = thorough, exact
         self._hopeless = math.inf if thorough else _HOPELESS
         self._support, self._costs = contest.support, contest.costs
         self._raced: dict[Device, tuple[Instance, Plan]] = {}
@@ -69,7 +71,8 @@ class Search:
             )
             if candidate is None:
                 continue
-            if candidate.difference.error <= contest.verifier.tolerance:
+            exact = self._exact and instance.folded and not engines
+            if candidate.difference.error <= (0 if exact else contest.verifier.tolerance):
                 if not timed or contest.time(candidate):
                     self._note_raced(candidate)
                     contest.admit(candidate)
@@ -107,8 +110,9 @@ class Search:
             if device.precisions[0] == "f32" or contest.verifier.tolerance >= LEAST_HALF_TOLERANCE:
                 instance, plan = self._cheapest(device)
                 if any(each.device == device for each in plan.subgraphs) and contest.is_new(instance, plan):
-                    plans.append((instance, plan))
-        for instance, plan in sorted(plans, key=lambda each: each[1].predicted):
+                    plans.append((device, instance, plan))
+        plans.sort(key=lambda each: each[2].predicted)
+        for device, instance, plan in plans:
             if not contest.finalists or not contest.is_new(instance, plan):
                 continue
             if len(plan.subgraphs) > max(_MOST_PIECES, len(contest.leader.plan.subgraphs)):
@@ -117,6 +121,9 @@ class Search:
                 contest.skip(_label(plan), plan, f"estimated to be over {_HOPELESS:g} times slower")
             else:
                 self._try(_label(plan), instance, plan, plain=True)
+                # A device that has just lost a region gets another go with the rest.
+                if contest.finalists and sum(each[0] == device for each in plans) < _MOST_MIXES:
+                    plans.append((device, *self._cheapest(device)))
 
     def _mixes(self) -> None:
         contest = self._contest
@@ -213,7 +220,10 @@ class Search:
         # Half precision that the caller did not ask for by name keeps a margin for unseen inputs.
         halved = {d for d in plan.placement.values() if d.precisions[0] != "f32"} if self._lossy else set()
         limit = contest.verifier.tolerance * (MARGIN if halved else 1)
-        if candidate.difference.error > limit:
+        if self._exact and candidate.difference.error > 0:
+            contest.reject(candidate, blame=False)
+            candidate.entry.outcome += ", and the model's quantisers would amplify any difference"
+        elif candidate.difference.error > limit:
             promising = not ran or not contest.finalists or candidate.seconds < contest.leader.seconds
             contest.reject(candidate, blame=blame and (promising or self._thorough) and not halved)
         elif ran:

@@ -224,7 +224,7 @@ class Tuner:
         program = compiler.program(instance, plan, keep=True)
         if verify:
             verifier = self.verifier(order.feeds, compiler)
-            difference = verifier.check(instance, program)
+            difference = verifier.check(instance, program, probe=False)
             if difference.error > self.terms.tolerance:
                 raise UnsupportedError(
                     f"the plan is not within tolerance {self.terms.tolerance:g} here: {difference}. "

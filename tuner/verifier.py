@@ -28,6 +28,9 @@ logger = logging.getLogger(__name__)
 
 _NEAR = 0.25
 _ENOUGH_FEEDS = 6
+_ROUNDING = 10
+"""An error under this many times the tolerance is taken for rounding before it is taken for a fault."""
+_STARTS = 16
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Verifier:
         self.feeds, self.tolerance = feeds, tolerance
         self.is_repeatable = True
         """Whether two runs of the model agree."""
+        self.quantises = accuracy.quantises(source)
         self._expected: list[Feed] = []
         self._probed = False
         self._source, self._reference, self._compiler = source, reference, compiler
@@ -86,11 +90,14 @@ class Verifier:
             for name in source.outputs
         )
 
-    def check(self, instance: Instance, program: Program) -> Difference:
+    def check(self, instance: Instance, program: Program, *, probe: bool = True) -> Difference:
+        """Without `probe`, only the feeds count: the caller insists on this plan, and gets a note instead."""
         self.prepare()
         if self.is_repeatable:
             difference = _compare(program, self._matching(instance, self._expected))
-            if _NEAR * self.tolerance < difference.error <= self.tolerance and self._add_probes():
+            elsewhere = any(each.device.role == "engine" for each in program.plan.subgraphs)
+            may_be_luck = _NEAR * self.tolerance < difference.error or (self.quantises and elsewhere)
+            if probe and may_be_luck and difference.error <= self.tolerance and self._add_probes():
                 return self.check(instance, program)
             return difference
         # Compare all but the random operations, each subgraph fed with the reference's own random draws.
@@ -101,8 +108,8 @@ class Verifier:
     def blame(self, instance: Instance, program: Program, seconds: float = SEARCH_SECONDS) -> list[Culprit]:
         """The smallest regions that are wrong even when given right inputs, in running order.
 
-        Where errors only add up, that is the region with the largest. It is empty if all runs on the
-        reference.
+        Where errors only add up, that is the region with the largest or, if the model quantises, each
+        that has any. It is empty if all runs on the reference.
         """
         pieces = self._pieces(instance, program)
         pieces = [piece for piece in pieces if piece.device.role == "engine" or piece.settings.options]
@@ -113,7 +120,8 @@ class Verifier:
         suspects = [Culprit(piece, self._test(instance, piece, known)) for piece in pieces]
         guilty = [each for each in suspects if each.difference.error > self.tolerance]
         if not guilty:
-            return [max(suspects, key=lambda each: each.difference.error)]
+            inexact = [each for each in suspects if each.difference.error > 0] if self.quantises else []
+            return inexact or [max(suspects, key=lambda each: each.difference.error)]
         return [culprit for each in guilty for culprit in self._narrow(instance, each, known, deadline)]
 
     def _add_probes(self) -> bool:
@@ -134,6 +142,11 @@ class Verifier:
     def _narrow(
         self, instance: Instance, culprit: Culprit, known: Sequence[Feed], deadline: float
     ) -> Iterator[Culprit]:
+        if culprit.difference.error < _ROUNDING * self.tolerance and (
+            sensitive := self._sensitive_start(instance, culprit, known, deadline)
+        ):
+            yield sensitive
+            return
         subgraph, guilty = culprit.subgraph, []
         names = subgraph.operations
         halves = [] if is_over(deadline) else split(instance, names, 2)
@@ -150,6 +163,33 @@ class Verifier:
             yield culprit
         for each, inner in guilty:
             yield from self._narrow(instance, each, inner, deadline)
+
+    def _sensitive_start(
+        self, instance: Instance, culprit: Culprit, known: Sequence[Feed], deadline: float
+    ) -> Culprit | None:
+        """The shortest beginning of a long subgraph without which the rest is well within the tolerance.
+
+        A near miss is mostly rounding in early operations that later ones amplify. No part of the subgraph
+        is then wrong by itself, so halving would find nothing.
+        """
+        subgraph = culprit.subgraph
+        if len(subgraph.operations) < 4 * _STARTS:
+            return None
+        pieces = split(instance, subgraph.operations, _STARTS)
+        starts = list(itertools.accumulate(map(len, pieces[:-1])))
+        rests = [part_of(instance, subgraph, subgraph.operations[start:]) for start in starts]
+        inner = self._extend(instance, subgraph.operations, rests, known)
+        low, high = 0, len(rests)
+        while low < high and not is_over(deadline):
+            # The end of a model is the likeliest part to be sound, and the quickest to compile.
+            middle = (low + high) // 2 if high < len(rests) else (low + 3 * high) // 4
+            if self._test(instance, rests[middle], inner).error <= _NEAR * self.tolerance:
+                high = middle
+            else:
+                low = middle + 1
+        if high == len(rests):
+            return None
+        return Culprit(part_of(instance, subgraph, subgraph.operations[: starts[high]]), culprit.difference)
 
     def _pieces(self, instance: Instance, program: Program) -> list[Subgraph]:
         model, pieces = instance.model, []

@@ -75,7 +75,8 @@ class Job:
     def is_made_up(self) -> bool:
         return self.given is None and bool(self.source.inputs)
 
-    def compile(self, flags: CompileFlags) -> Compiled:
+    def compile(self, flags: CompileFlags, *, any_shape: bool = False) -> Compiled:
+        """With `any_shape`, a cached plan for open shapes will do, so that a new length is not tuned for."""
         keywords, fixed = flags.keywords(), {}
         if flags.plan is not None and self.given is None and not self._flags.shapes:
             fixed = self._follow_plan(plan_file.load(flags.plan))
@@ -83,7 +84,8 @@ class Job:
         def work(feed: Feed) -> Compiled:
             feed = {**feed, **fixed}
             # With nothing to choose, the plan is the one that a plain `trivium.compile` finds in the cache.
-            chosen = self.given is not None or not all(self.source.types[name].is_static for name in feed)
+            static = all(self.source.types[name].is_static for name in feed)
+            chosen = self.given is not None if static else not any_shape
             graph = self.context.compile(self.source, samples=[feed] if chosen else None, **keywords)
             router = graph._router
             route = router.latest = router.route(list(feed.values()))

@@ -31,7 +31,7 @@ def run(
     job = Job(context.create(), model, inputs)
     if path is not None:
         files.check_single(path, len(set(job.source.outputs)))
-    compiled = job.compile(tuning)
+    compiled = job.compile(tuning, any_shape=True)
     start = time.perf_counter()
     values = compiled.run()
     seconds = time.perf_counter() - start

@@ -182,3 +182,12 @@ def test_a_large_model_is_verified_against_the_reference_in_pieces(made_up, monk
     made_up().wrong = {"tanh2_op"}
     graph = trivium.compile(MODEL, prefer="madeup", budget=0)
     assert graph.plan.placement.keys() - on(graph, "madeup") == {"tanh2_op"}
+
+
+def test_rounding_that_later_operations_amplify_costs_a_device_only_the_beginning(made_up):
+    made_up(precisions=("f16",)).noise = {"v3_op": 2e-5}
+    body = " ".join(f"v{i + 1} = {'Pow(v40, ten)' if i == 40 else f'Abs(v{i})'}" for i in range(70))
+    model = parse(f"g (float[8] v0) => (float[8] v70) {{ {body} }}", ten=np.float32(10))
+    graph = trivium.compile(model, prefer="madeup", tolerance=1e-4, budget=0)
+    assert "v3_op" not in on(graph, "madeup") and len(on(graph, "madeup")) > 60
+    assert_right(graph, model, {"v0": normal(8)})
