@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 _SECONDS_PER_BURST = 0.01
 _LATER_ROUNDS = 3
-_SECONDS_PER_DEVICE = 6.0
+SECONDS_PER_DEVICE = 6.0
 """No benchmark starts after this."""
 _TRIAL_SECONDS = 15.0
 """An accelerator compiles each benchmark in a child process first, in case its driver aborts or hangs."""
@@ -67,12 +67,12 @@ def device_profile(device: Device, threads: int | None, cache: Store | None, mea
 
 def measure_device(device: Device, threads: int | None = None) -> DeviceProfile:
     """Time the launch, copies and each operator class. What the device refuses keeps its prior."""
-    deadline = time.perf_counter() + _SECONDS_PER_DEVICE
+    deadline = time.perf_counter() + SECONDS_PER_DEVICE
     profile = prior = default_profile(device, threads)
     one = _prepare(profile, trivial(1))
     if one:
         # Loading the engine and starting a child process are paid once, and would be without measuring too.
-        deadline = time.perf_counter() + _SECONDS_PER_DEVICE
+        deadline = time.perf_counter() + SECONDS_PER_DEVICE
     many = one and _prepare(profile, trivial(_CHAIN))
     benchmarks: dict[OperatorClass, _Benchmark] = {}
     skipped: list[OperatorClass] = []

@@ -58,10 +58,12 @@ class Failover(Generic[T]):
         rebuild: Callable[[T], T],
         *,
         watch_speed: bool,
+        usual: float | None,
         warned: set[str],
     ) -> None:
         """`without` plans for these inputs around some devices; `rebuild` compiles a plan afresh.
 
+        `usual` is the plan's measured time, if any.
         `warned` holds the devices that the user has been told about, and may be shared.
         """
         self.preferred = self.active = preferred
@@ -76,7 +78,7 @@ class Failover(Generic[T]):
         self._lost = False
         self._retry_at = 0.0
         self._wait = self._patience.retry_seconds
-        self._usual: list[float] = []
+        self._usual = [] if usual is None else [usual]
         self._slow_calls = 0
         self._slow_since = self._latest_start = self._latest_end = 0.0
 
@@ -170,8 +172,7 @@ class Failover(Generic[T]):
         patience = self._patience
         if len(self._usual) < 3:
             self._usual.append(end - start)
-        usual = min(*self._usual, self.preferred.program.plan.predicted or end - start)
-        if end - start < patience.slowdown * usual:
+        if end - start < patience.slowdown * min(self._usual):
             self._slow_calls = 0
             return False
         if self._slow_calls == 0:

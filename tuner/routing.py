@@ -57,7 +57,14 @@ class Route:
         terms = tuner.terms
         placed = bool(terms.options.pin or terms.inventory.has_preference or terms.options.plan)
         watch_speed = watch_speed and not placed
-        self.failover = Failover(deployment, without, tuner.rebuild, watch_speed=watch_speed, warned=warned)
+        self.failover = Failover(
+            deployment,
+            without,
+            tuner.rebuild,
+            watch_speed=watch_speed,
+            usual=deployment.evidence.measured,
+            warned=warned,
+        )
         if self._positions is None:
             self.run = self.failover.run
 

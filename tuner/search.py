@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from trivium.graph.errors import DataError, DeviceError, UnsupportedError
 from trivium.partitioner.overlap import partition_for_overlap
 from trivium.partitioner.plan import Plan
+from trivium.profiles.measure import SECONDS_PER_DEVICE
 from trivium.profiles.profile import DeviceProfile
 from trivium.providers import registry
 from trivium.providers.interface import Device
@@ -254,7 +255,8 @@ class Search:
         contest.budget.announce(f"profiling {device.label}")
         instance, plan = self._raced.get(device, (None, None))
         whole = plan is not None and len(plan.subgraphs) == 1
-        if not device.emulated and (device.kind != "cpu" or not whole):
+        affordable = contest.spare > (2.0 if device.kind == "cpu" else SECONDS_PER_DEVICE)
+        if affordable and not device.emulated and (device.kind != "cpu" or not whole):
             self._costs.replace_profile(self._measure_device(device))
         if instance is None or plan is None or not whole or contest.obstacle(instance):
             return

@@ -167,7 +167,7 @@ def test_a_lost_device_gets_its_priors_which_are_not_cached(pretend, tmp_path, c
 
 
 def check_real(device, monkeypatch):
-    monkeypatch.setattr(measure, "_SECONDS_PER_DEVICE", math.inf)
+    monkeypatch.setattr(measure, "SECONDS_PER_DEVICE", math.inf)
     profile = measure_device(device)
     assert profile.measured
     assert profile.throughput["elementwise"] != default_profile(device).throughput["elementwise"]
