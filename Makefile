@@ -11,6 +11,8 @@ export ORT_DISABLE_TELEMETRY ?= 1
 export OPENVINO_TELEMETRY_OPTOUT ?= 1
 # Without this, pyright asks the network for a newer release of itself.
 export PYRIGHT_PYTHON_IGNORE_WARNINGS := 1
+# The install skips compiling, so modules must keep their bytecode once they have been imported.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint format bench drivers clean
 .DELETE_ON_ERROR:
