@@ -158,7 +158,8 @@ def decoder(width=16, heads=2, words=50):
         f"""g (int64[batch, length] ids, int64[batch, total] mask, {cache} past_keys, {cache} past_values)
             => (logits, keys, values) {{
         before = Shape <start = 2, end = 3> (past_keys)  new = Shape <start = 1> (ids)
-        after = Add(before, new)  start = Squeeze(before)  stop = Squeeze(after)  places = Range(start, stop, one)
+        after = Add(before, new)  start = Squeeze(before)  stop = Squeeze(after)
+        places = Range(start, stop, one)
         word = Gather(table, ids)  place = Gather(positions, places)  h = Add(word, place)
         {projections}
         keys = Concat <axis = 2> (past_keys, k)  values = Concat <axis = 2> (past_values, v)

@@ -1,6 +1,7 @@
 """Models as they come, through `compile` and `run`: on the reference, and split over other engines."""
 
 import json
+import os
 
 import numpy as np
 import onnx
@@ -10,9 +11,10 @@ import pytest
 import trivium
 from tests.api.kinds import AWKWARD_NAMES, KINDS, X, awkwardly_named, decoder, generate, plain
 from tests.graphs import assert_right, expected, normal, parse
+from trivium.profiles.machine import free_memory
 from trivium.tuner.accuracy import error
 
-OPEN = pytest.mark.parametrize("prefer", [None, "openvino:cpu", "wgpu", "npu"])
+EACH_ENGINE = pytest.mark.parametrize("prefer", [None, "openvino:cpu", "wgpu", "npu"])
 
 
 @pytest.fixture
@@ -34,7 +36,7 @@ def tolerance(prefer, *arrays):
     return 1e-2 if prefer == "npu" or any(array.dtype == np.float16 for array in arrays) else 1e-4
 
 
-@OPEN
+@EACH_ENGINE
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_kind_of_model(compile, prefer, kind):
     model, inputs = KINDS[kind]
@@ -44,7 +46,7 @@ def test_a_kind_of_model(compile, prefer, kind):
     assert "failed" not in graph.explain()
 
 
-@OPEN
+@EACH_ENGINE
 def test_what_onnxruntime_itself_does_not_load(compile, prefer):
     """The oldest and newest opsets, and repeated node names."""
     oldest = plain("y = Add <broadcast = 1> (a, w)", "float[2, 4] y", opset=6, w=X[0])
@@ -58,7 +60,7 @@ def test_what_onnxruntime_itself_does_not_load(compile, prefer):
         assert len(graph.device_for_operations) == 2 and (prefer or "onnxruntime") in engines(graph)
 
 
-@OPEN
+@EACH_ENGINE
 def test_random_operators_draw_afresh(compile, prefer):
     graph = compile(plain("r = RandomUniformLike(a)  y = Add(a, r)"))
     draws = [graph.run({"x": X})["y"] - np.tanh(X) for _ in range(2)]
@@ -66,7 +68,7 @@ def test_random_operators_draw_afresh(compile, prefer):
     assert all(draw.min() > -0.01 and draw.max() < 1.01 for draw in draws)
 
 
-@OPEN
+@EACH_ENGINE
 def test_external_data_in_a_hub_cache(compile, prefer, tmp_path):
     model = plain("y = MatMul(a, w)", w=normal(4, 512))
     wanted = expected(model, {"x": X})["y"]
@@ -85,7 +87,7 @@ def test_external_data_in_a_hub_cache(compile, prefer, tmp_path):
     assert error(compile(snapshot / "model.onnx").run({"x": X})["y"], wanted) < tolerance(prefer)
 
 
-@OPEN
+@EACH_ENGINE
 def test_awkward_names_survive_plans_pins_dumps_and_reports(compile, prefer, tmp_path, monkeypatch):
     monkeypatch.setenv("TRIVIUM_DUMP", str(tmp_path / "dump"))
     model, inputs = awkwardly_named(), {AWKWARD_NAMES[0]: X}
@@ -100,7 +102,7 @@ def test_awkward_names_survive_plans_pins_dumps_and_reports(compile, prefer, tmp
     assert {each.name for each in tmp_path.iterdir()} == {"dump", "plan.json"}
 
 
-@OPEN
+@EACH_ENGINE
 @pytest.mark.parametrize(
     ("text", "a", "b", "answer"),
     [
@@ -116,13 +118,13 @@ def test_numbers_that_samples_would_not_show_are_exact(compile, text, a, b, answ
     assert y.tolist() == answer and y.dtype == graph.inputs["a"].dtype
 
 
-@OPEN
+@EACH_ENGINE
 def test_a_large_integer_is_exact_on_its_way_to_a_float(compile, prefer):
     model = parse("g (int64[2] a, int64[2] b) => (y) { d = Sub(a, b)  f = Cast <to = 1> (d)  y = Relu(f) }")
     assert compile(model).run({"a": [5 * 10**9 + 3, 7], "b": [5 * 10**9, 2]})["y"].tolist() == [3, 5]
 
 
-@OPEN
+@EACH_ENGINE
 def test_a_decoder_with_a_growing_cache_generates_onnxruntimes_tokens(compile, prefer):
     model = decoder()
     graph = compile(model)
@@ -130,6 +132,59 @@ def test_a_decoder_with_a_growing_cache_generates_onnxruntimes_tokens(compile, p
     wanted = generate(onnxruntime.InferenceSession(model.SerializeToString()).run, [3, 1, 4], 20)
     assert len(set(wanted)) > 5
     assert generate(lambda _, feed: graph.run(feed).values(), [3, 1, 4], 20) == wanted
+
+
+def requantising(layers=3, width=256):
+    body = "".join(
+        f"""q{i}, s{i}, z{i} = DynamicQuantizeLinear(t{i})  m{i} = MatMulInteger(q{i}, w, z{i})
+        f{i} = Cast <to = 1> (m{i})  g{i} = Mul(f{i}, s{i})  t{i + 1} = LayerNormalization(g{i}, ones) """
+        for i in range(layers)
+    )
+    weights = {"w": normal(width, width, scale=30).astype(np.int8), "ones": np.ones(width, np.float32)}
+    return parse(f"g (float[n, {width}] x) => (t{layers}) {{ t0 = Tanh(x) {body} }}", **weights)
+
+
+@pytest.mark.parametrize("budget", [0, 2])
+def test_a_model_that_quantises_gets_onnxruntimes_bits_on_inputs_it_was_not_checked_on(budget):
+    model = requantising()
+    graph = trivium.compile(model, devices=["cpu"], samples={"x": normal(64, 256)}, budget=budget)
+    for seed in range(1, 12):
+        assert_right(graph, model, {"x": normal(64, 256, seed=seed)}, tolerance=0)
+
+
+def test_placing_a_quantised_model_elsewhere_is_checked_harder_and_warned_of():
+    model = plain(
+        "q = QuantizeLinear(a, s)  d = DequantizeLinear(q, s)  y = Add(a, d)",
+        inputs="float[8, 8] x",
+        s=np.array(0.1, np.float32),
+    )
+    explanation = trivium.compile(model, devices=["cpu"], prefer="openvino", budget=0).explain()
+    assert "on 6 inputs" in explanation and "The model quantises" in explanation
+
+
+@EACH_ENGINE
+def test_nan_is_kept_where_the_model_looks_for_it_or_a_sample_has_it(compile, prefer):
+    x = {"x": np.array([np.nan, np.inf, -np.inf, 1], np.float32)}
+    looking = parse("g (float[4] x) => (y) { a = Relu(x)  b = IsNaN(a)  y = Where(b, w, a) }", w=normal(4))
+    assert_right(compile(looking), looking, x, tolerance(prefer))
+    passing = parse("g (float[4] x) => (y) { a = Relu(x)  y = Add(a, w) }", w=normal(4))
+    assert_right(compile(passing, samples=x), passing, x, tolerance(prefer))
+
+
+def test_a_model_over_2_gib(tmp_path):
+    if not os.environ.get("TRIVIUM_TEST_ALL_CASES") or free_memory() < 8 << 30:
+        pytest.skip("it is slow: needs TRIVIUM_TEST_ALL_CASES=1, and 8 GiB of free memory")
+    rows, width = 2**19 + 1, 1024
+    model = parse("g (int64[n] i) => (y) { r = Gather(table, i)  y = Neg(r) }")
+    table = model.graph.initializer.add(name="table", data_type=onnx.TensorProto.FLOAT, dims=[rows, width])
+    table.data_location = table.EXTERNAL
+    table.external_data.add(key="location", value="table")
+    with open(tmp_path / "table", "wb") as file:
+        file.seek(4 * width * (rows - 1))
+        file.write(normal(width).tobytes())
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    with trivium.compile(tmp_path / "model.onnx", budget=0) as graph:
+        assert error(graph.run({"i": [rows - 1, 0]})["y"], -np.stack([normal(width), 0 * normal(width)])) == 0
 
 
 @pytest.mark.parametrize(
@@ -141,6 +196,12 @@ def test_a_decoder_with_a_growing_cache_generates_onnxruntimes_tokens(compile, p
         (b"<!DOCTYPE html><html><body>404</body></html>", "HTML"),
         (b"PK\x03\x04" + bytes(26) + b"archive/data.pkl", "PyTorch"),
         (plain("y = Add(a, z)  z = Neg(y)").SerializeToString(), "cycle"),
+        (plain("y = RMSNormalization <axis = -2147483648> (a, x)", opset=23).SerializeToString(), "axis"),
+        (plain("y, i = TopK(a, k)", k=np.array([2**31])).SerializeToString(), "TopK"),
+        (
+            plain("y = Conv(a, w)", inputs="float[1, 1, 4] x", w=normal(1, 1, 9)).SerializeToString(),
+            "negative",
+        ),
         (plain("y = Frobnicate(a)").SerializeToString(), "Frobnicate"),
         (plain("y = ConstantOfShape(s)", s=np.array([10**6, 10**6])).SerializeToString(), "constant"),
     ],
