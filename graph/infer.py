@@ -61,6 +61,7 @@ _STRICT = _SHAPED_BY_SHAPES | {
     "Reshape",
     "Split",
     "Squeeze",
+    "TopK",
 }
 _DISPUTED = frozenset({"AveragePool", "LpPool", "MaxPool", "Resize", "Slice", "Upsample"})
 _REMEMBERED_BYTES = 1 * limits.KIB
@@ -108,6 +109,7 @@ def infer_outputs(
         if operation.attribute_protos and bodies(operation.attribute_protos):
             results = _infer_control_flow(operation, schema, types, model.opsets)
             return _refine_loop(operation, model, types, constants, results) if op_type == "Loop" else results
+        _check_axes(operation)
         attributes = tuple([attribute.SerializeToString() for attribute in operation.attribute_protos])
         data = ()
         if op_type not in _SHAPED_BY_SHAPES:
@@ -136,6 +138,13 @@ def infer_outputs(
         given = ", ".join(str(type) for type in inputs if type is not None) or "no inputs"
         cause = " ".join(str(error).split("==>")[0].split()).rstrip(".")
         raise Contradiction(f"node {operation.name!r} ({op_type}) cannot take {given}: {cause}") from error
+
+
+def _check_axes(operation: Operation) -> None:
+    """onnx leaves some axes unchecked, and engines then count up to them."""
+    for attribute in operation.attribute_protos:
+        if attribute.name in ("axis", "axes") and max(map(abs, (attribute.i, *attribute.ints))) > limits.RANK:
+            raise ValueError(f"its {attribute.name} is out of range")
 
 
 def tidied_operands(operation: Operation, constants: Mapping[str, np.ndarray]) -> dict[int, np.ndarray]:
@@ -269,7 +278,11 @@ def _serialise(type: ValueType) -> bytes:
 
 @lru_cache(maxsize=4096)
 def _parse(serialised: bytes) -> ValueType:
-    type = value_type(onnx.TypeProto.FromString(serialised))
+    proto = onnx.TypeProto.FromString(serialised)
+    if any(dimension.dim_value < 0 for dimension in proto.tensor_type.shape.dim):
+        # onnxruntime aborts on such a size if a Slice reads it.
+        raise ValueError("its result would have a negative size")
+    type = value_type(proto)
     if len(type.shape or ()) > limits.RANK:
         raise ValueError(f"its result would have more than {limits.RANK} dimensions")
     return type
@@ -310,6 +323,8 @@ def _infer_control_flow(
     opsets: Mapping[str, int],
 ) -> list[ValueType]:
     node = operation.to_proto()
+    if any(each.name == "num_scan_inputs" and not 0 < each.i <= len(node.input) for each in node.attribute):
+        raise ValueError("its num_scan_inputs is out of range")
     for body in nested_graphs(node.attribute):
         for value in (*body.input, *body.output, *body.value_info):
             clear_shapes(value.type)

@@ -7,6 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from onnx.shape_inference import InferenceError
 
 from trivium.graph.errors import ModelError
 from trivium.graph.fold import fold
@@ -44,7 +45,7 @@ def equivalent_forms(model: Model, operation: Operation) -> Sequence[Form]:
             forms.append(Form(name, _write(model, operation, rule)))
         except Inapplicable:
             continue
-        except (ModelError, ValueError, TypeError, IndexError) as error:
+        except (ModelError, ValueError, TypeError, IndexError, InferenceError) as error:
             # The form's operators do not take these types in this opset, or the operation is malformed.
             logger.debug("%s has no %s form: %r", operation.name, name, error)
     return forms

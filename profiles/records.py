@@ -8,7 +8,10 @@ import msgspec
 
 from trivium.providers.interface import Device, Settings
 
-Count = Annotated[int, msgspec.Meta(ge=1)]
+MOST_THREADS = 4096
+"""More is a mistake, and an engine would try to start them all."""
+
+Count = Annotated[int, msgspec.Meta(ge=1, le=MOST_THREADS)]
 Name = Annotated[str, msgspec.Meta(min_length=1)]
 _Precision = Literal["f32", "bf16", "f16"]
 

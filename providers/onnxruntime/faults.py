@@ -33,6 +33,10 @@ def known_fault(model: Model, operation: Operation) -> str | None:
             0 in shape(0) and model.types[operation.inputs[0]].dtype == np.bool_
         ):
             return "onnxruntime does not reduce an empty tensor of booleans"
+        case "CausalConvWithState" if shape(1) and shape(3):
+            kernel, state = shape(1)[-1], shape(3)[-1]
+            if isinstance(kernel, int) and isinstance(state, int) and state != kernel - 1:
+                return "its past state is not one shorter than its kernel, on which onnxruntime may abort"
         case "Attention" if (
             operation.attributes.get("is_causal")
             and operation.attributes.get("qk_matmul_output_mode") == 2

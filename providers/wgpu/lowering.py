@@ -75,6 +75,8 @@ def _refusal(operation: Operation, model: Model, capabilities: Capabilities) -> 
         generator.kernels()
     except (Refusal, UnsupportedError) as refusal:
         return str(refusal)
+    except OverflowError as error:
+        return f"a number is too large for a shader: {error}"
     return None
 
 

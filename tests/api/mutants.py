@@ -167,7 +167,9 @@ def operators(folder):
 
 def plans(folder):
     pin = {"a_op": "openvino:cpu", "b_op": "npu", "c_op": "numpy", "y_op": "onnxruntime:cpu"}
-    trivium.compile(CHAIN, emulate=True, pin=pin, samples={"x": X}, budget=0).save_plan(folder / "plan.json")
+    trivium.compile(CHAIN, emulate=True, pin=pin, samples={"x": X}, budget=0, threads=1).save_plan(
+        folder / "plan.json"
+    )
     return damaging(folder / "plan.json", "plan")
 
 

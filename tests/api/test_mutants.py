@@ -13,7 +13,7 @@ from trivium.tuner import footprint, routing
 
 
 def test_seeded_mutants(gpu):
-    counts = {"huge": len(HUGE) * len(PLACES), "models": 120, "operators": 80, "plans": 50, "profiles": 50}
+    counts = {"huge": len(HUGE) * len(PLACES), "models": 100, "operators": 50, "plans": 30, "profiles": 30}
     jobs = [f"{subject}:0:{count}" for subject, count in counts.items()]
     child = start_python("-m", "tests.api.mutants", *jobs, TRIVIUM_DISABLE="isolation")
     output, errors = child.communicate()

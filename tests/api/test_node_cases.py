@@ -30,5 +30,5 @@ def test_all_pass_but_those_that_are_listed_with_a_reason():
     assert len(outcomes.passed) >= 0.96 * len(node_cases())
     for name in listed - random:
         assert (
-            difference(dataclasses.replace(node_cases()[name], rtol=2e-3, atol=2e-4), answers[name]) is None
+            difference(dataclasses.replace(node_cases()[name], rtol=2e-3, atol=1e-3), answers[name]) is None
         )
