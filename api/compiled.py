@@ -60,12 +60,12 @@ class Graph:
         self._inventory, self._cache, self._source, self._options = inventory, cache, source, options
         self._inputs = Inputs({name: source.types[name] for name in source.inputs})
         self._output_names = source.outputs
-        feeds = [dict(zip(source.inputs, self._inputs.check(each), strict=True)) for each in samples]
+        self._overridable = frozenset(source.overridable)
+        feeds = [self._feed(each) for each in samples]
         tuner = Tuner(source, inventory, options, cache)
         self._open_router: Router | None = Router(
             tuner, feeds, budget, functools.partial(progress.shown, options.budget)
         )
-        self._overridable = frozenset(source.overridable)
         self._overrides: dict[frozenset[str], Graph] = {}
         self._lock = threading.Lock()
         self._throughput: Throughput | None = None
@@ -161,6 +161,8 @@ class Graph:
 
     def save_plan(self, path: str | os.PathLike[str]) -> None:
         """Write the plan in use now, for `compile(model, plan=path)`."""
+        if not isinstance(path, str | os.PathLike):
+            raise DataError(f"path is a {type(path).__name__}; expected where to write the plan.")
         if self._router.latest is None:
             raise DataError("the graph has not been tuned yet. Run it once, or compile it with samples=.")
         plan_file.save(path, self._outcome().saved())
@@ -198,6 +200,12 @@ class Graph:
             raise DataError("the graph is closed or destroyed. Compile the model again.")
         return self._open_router
 
+    def _feed(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The checked inputs, without any initialisers that they override."""
+        if self._overridable and isinstance(inputs, Mapping):
+            inputs = {name: value for name, value in inputs.items() if name not in self._overridable}
+        return dict(zip(self._inputs.types, self._inputs.check(inputs), strict=True))
+
     def _outcome(self) -> Outcome:
         outcome = self._router.outcome()
         if not (notes := self._throughput and self._throughput.notes()):
@@ -218,9 +226,7 @@ class Graph:
         throughput, names = self._serving(), self._output_names
         if not self._takes_replicas(inputs):
             given = self._overridable.intersection(inputs) if isinstance(inputs, Mapping) else ()
-            usual = {name: value for name, value in inputs.items() if name not in given} if given else inputs
-            own = dict(zip(self._inputs.types, self._inputs.check(usual), strict=True))
-            own = copy.deepcopy(own | {name: inputs[name] for name in given})
+            own = copy.deepcopy(self._feed(inputs) | {name: inputs[name] for name in given})
             return throughput.submit_call(lambda: self.run(own))
         return throughput.submit(
             self._inputs.check(inputs), lambda outputs: dict(zip(names, outputs, strict=True)), coming

@@ -83,8 +83,8 @@ class Context(WebnnContext):
             None if plan is None else plan_file.load(_path("plan", plan)),
         )
         try:
-            with progress.shown(budget) as clock:
-                source = model if isinstance(model, Model) else load(model, tuple(custom_operators))
+            with progress.shown(options.budget) as clock:
+                source = model if isinstance(model, Model) else load(model, _operators(custom_operators))
                 graph = Graph(self._inventory, self._cache, source, options, _listed(samples), clock)
         except MemoryError as error:
             raise out_of_memory(error) from error
@@ -203,11 +203,18 @@ def _path(option: str, value: object) -> FilePath:
     return value
 
 
+def _operators(given: Iterable[CustomOperator]) -> tuple[CustomOperator, ...]:
+    operators = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(each, CustomOperator) for each in operators):
+        raise DataError(f"custom_operators is {given!r}; expected a list of trivium.CustomOperator.")
+    return operators
+
+
 def _listed(samples: Samples) -> list[Mapping[str, Any]]:
     if samples is None:
         return []
     if isinstance(samples, Mapping):
         return [samples]
-    if not isinstance(samples, Iterable):
+    if isinstance(samples, str) or not isinstance(samples, Iterable):
         raise DataError(f"samples is a {type(samples).__name__}; expected a list of input dicts.")
     return list(samples)

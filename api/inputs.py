@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,7 +21,11 @@ class Inputs:
 
     def __init__(self, types: Mapping[str, ValueType]) -> None:
         self.types = types
-        self._expected = [(name, type.dtype, type.shape, type) for name, type in types.items()]
+        # An array of objects may hold anything, so it never passes on its dtype alone.
+        self._expected = [
+            (name, None if type.dtype == _STRING else type.dtype, type.shape, type)
+            for name, type in types.items()
+        ]
 
     def check(self, given: Mapping[str, Any]) -> list[Any]:
         """The values by position. An array that engines can take as it is is not copied."""
@@ -85,17 +90,41 @@ def _array(name: str, value: Any, expected: ValueType) -> np.ndarray:
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
             array = _from_dlpack(value)
+        elif dtype == _STRING and isinstance(value, list | tuple | str | bytes):
+            array = np.array(value, _STRING)  # numpy's own strings drop trailing NULs.
         else:
             array = np.asarray(value)
+        if untyped and dtype is not None and dtype.kind in "iu" and array.dtype.kind in "fO":
+            array = _integers(name, value, dtype)
     except (ValueError, TypeError, BufferError, RuntimeError) as error:
         raise DataError(
             f"input {name!r} ({type(value).__name__}) cannot be read as an array of {expected}: {error}"
         ) from error
     if dtype is not None and array.dtype != dtype:
         array = _retype(name, array, dtype, untyped=untyped)
-    if dtype == _STRING and not all(isinstance(item, str | bytes) for item in array.flat):
-        raise DataError(f"input {name!r} holds objects that are not strings; the model expects {expected}.")
+    if dtype == _STRING:
+        return _strings(name, array)
     return np.require(array, requirements=["C", "A"])
+
+
+def _integers(name: str, value: Any, dtype: np.dtype[Any]) -> np.ndarray:
+    """Numbers that numpy would read as floats, and so round."""
+    exact = np.array(value, object)
+    with contextlib.suppress(OverflowError, ValueError, TypeError):
+        if np.array_equal(converted := exact.astype(dtype), exact):
+            return converted
+    raise DataError(f"input {name!r} holds values that do not fit the model's {dtype}.")
+
+
+def _strings(name: str, array: np.ndarray) -> np.ndarray:
+    """ONNX's strings are UTF-8. Engines would take bytes for the text of their `repr`."""
+    if not all(isinstance(item, str | bytes) for item in array.flat):
+        raise DataError(f"input {name!r} holds objects that are not strings; the model expects strings.")
+    try:
+        items = [item.decode() if isinstance(item, bytes) else item for item in array.flat]
+    except UnicodeDecodeError as error:
+        raise DataError(f"input {name!r} holds bytes that are not UTF-8: {error}. Decode them.") from error
+    return np.array(items, _STRING).reshape(array.shape)
 
 
 def _from_dlpack(value: Any) -> np.ndarray:
@@ -110,7 +139,8 @@ def _from_dlpack(value: Any) -> np.ndarray:
 
 def _retype(name: str, array: np.ndarray, dtype: np.dtype[Any], *, untyped: bool) -> np.ndarray:
     """Python numbers take the model's type if they fit it. An array's own type is never changed unasked."""
-    if array.dtype.newbyteorder() == dtype or (dtype == _STRING and array.dtype.kind in "US"):
+    swapped = not array.dtype.isnative and array.dtype.newbyteorder() == dtype
+    if swapped or (dtype == _STRING and array.dtype.kind in "UST"):
         return array.astype(dtype)
     if untyped and (array.size == 0 or (array.dtype.kind in "biufc" and dtype != _STRING)):
         with np.errstate(all="ignore"):

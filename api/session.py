@@ -14,6 +14,7 @@ import onnx
 from trivium import context
 from trivium.binding import IOBinding, ort_value
 from trivium.graph.errors import DataError
+from trivium.graph.load import with_any_shape
 from trivium.graph.model import Dimension, ValueType
 from trivium.graph.types import type_proto, value_type
 from trivium.providers.onnxruntime import engine
@@ -99,7 +100,12 @@ class InferenceSession:
     ) -> list[Any]:
         """The named outputs in that order, or all of them in the model's."""
         names = self._checked(output_names) if output_names else self._output_names
-        outputs = self.graph.run(input_feed)
+        try:
+            outputs = self.graph.run(input_feed)
+        except DataError:
+            if not self._admit_scalars(input_feed):
+                raise
+            outputs = self.graph.run(input_feed)
         return [outputs[name] for name in names]
 
     def run_async(
@@ -198,8 +204,19 @@ class InferenceSession:
                 raise DataError("both providers and devices are given. Keep one of them.")
             options["devices"] = _selectors(providers, provider_options, options.get("emulate"))
         self.graph = context.compile(self._model, **options)
+        self._compiled_with = options
         self._output_names = self.graph._source.outputs
         self._known_outputs = frozenset(self._output_names)
+
+    def _admit_scalars(self, feed: Mapping[str, Any]) -> bool:
+        """onnxruntime takes any shape for an input that is declared a scalar, and clients rely on it."""
+        source = self.graph._source
+        scalars = [name for name in source.inputs if source.declared[name].shape == ()]
+        if not (isinstance(feed, Mapping) and any(getattr(feed.get(name), "ndim", 0) for name in scalars)):
+            return False
+        if any(source.types[name].shape == () for name in scalars):
+            self.graph = context.compile(with_any_shape(source, scalars), **self._compiled_with)
+        return True
 
     def _checked(self, names: Sequence[str]) -> Sequence[str]:
         if isinstance(names, str):

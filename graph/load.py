@@ -38,6 +38,13 @@ def load(source: Source, custom_operators: Iterable[CustomOperator] = ()) -> Mod
     return model
 
 
+def with_any_shape(model: Model, names: Iterable[str]) -> Model:
+    """The loaded model with nothing assumed about the shapes of these inputs."""
+    kept = {*model.constants, *model.inputs}.difference(names)
+    types = {name: type if name in kept else shapeless(type) for name, type in model.types.items()}
+    return infer_types(replace(model, types=types))
+
+
 def promote(model: Model, names: Iterable[str]) -> Model:
     """Make overridable constants of a model that has not been folded into its last inputs."""
     names = tuple(dict.fromkeys(names))

@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import TYPE_CHECKING, Literal, get_args
 
 from trivium.graph.errors import DataError
+from trivium.profiles.records import MOST_THREADS
 from trivium.providers.interface import Device
 
 if TYPE_CHECKING:
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 PowerPreference = Literal["default", "high-performance", "low-power"]
 
 DEFAULT_BUDGET = 30.0
-MOST_THREADS = 4096
 
 
 @dataclass(frozen=True)

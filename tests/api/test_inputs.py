@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import trivium
-from tests.graphs import normal, parse
+from tests.graphs import normal, parse, perceptron
 
 X = normal(2, 3)
 
@@ -92,6 +92,35 @@ def test_sequences_optionals_and_strings():
     outputs = graph.run({"s": [[1.0], normal(3)], "t": ["a", "é"]})
     assert (outputs["n"], outputs["has"], outputs["u"].tolist()) == (2, False, ["aa", "éé"])
     assert graph.run({"s": [[1.0]], "o": [1, 2], "t": np.array(["a", "b"])})["has"]
+
+
+def test_strings_and_large_integers_arrive_unchanged():
+    graph = trivium.compile(
+        parse("g (string[n] s, uint64[2] i) => (t, j) { t = StringConcat(s, s)  j = Identity(i) }")
+    )
+    for text in (["é\0"], ["é\0".encode()], np.array(["é\0".encode()], object), np.array(["é\0"], "T")):
+        outputs = graph.run({"s": text, "i": [2**63 + 1, 1.0]})
+        assert (outputs["t"].tolist(), outputs["j"].tolist()) == (["é\0é\0"], [2**63 + 1, 1])
+    for s, i, message in [
+        (np.array([b"\xff"]), [1, 2], "not UTF-8"),
+        (np.array([None]), [1, 2], "not strings"),
+        ([1], [1, 2], "not strings"),
+        (["a"], [2**70, 1], "do not fit"),
+        (["a"], [float("nan"), 1], "do not fit"),
+    ]:
+        with pytest.raises(trivium.DataError, match=message):
+            graph.run({"s": s, "i": i})
+
+
+def test_options_may_be_numpy_numbers_and_samples_may_override_an_initialiser(cache_dir):
+    numbers = {"threads": np.int64(1), "tolerance": np.float32(1e-4), "budget": np.float32(0.1)}
+    assert trivium.compile(perceptron(1), devices="onnxruntime", **numbers).devices == ["cpu"]
+    model = parse("g (float[1] x, float[1] w) => (y) { y = Add(x, w) }", w=normal(1))
+    feed = {"x": [1], "w": [2]}
+    assert trivium.compile(model, samples=feed).run(feed)["y"] == 3
+    for option in ({"threads": 10**12}, {"custom_operators": [3]}, {"samples": "inputs.npz"}):
+        with pytest.raises(trivium.DataError, match=next(iter(option))):
+            trivium.compile(model, **option)
 
 
 def test_a_graph_closes_and_does_not_pickle():

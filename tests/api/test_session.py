@@ -94,6 +94,17 @@ def test_a_classifiers_dicts():
     assert error(outputs, onnxruntime.InferenceSession(data).run(None, feed)) == 0
 
 
+def test_an_input_that_is_declared_a_scalar_may_have_any_shape():
+    data = parse("g (float k, float[2] x) => (float[] y) { a = Neg(k)  y = Mul(a, x) }").SerializeToString()
+    ours, theirs = trivium.InferenceSession(data), onnxruntime.InferenceSession(data)
+    for shape in [(), (1,), (3, 1), ()]:
+        feed = {"k": np.full(shape, 2, np.float32), "x": normal(2)}
+        assert error(ours.run(None, feed), theirs.run(None, feed)) == 0
+    assert described(ours.get_inputs()) == described(theirs.get_inputs())
+    with pytest.raises(trivium.DataError, match="'x' has shape"):
+        ours.run(None, {"k": normal(1), "x": normal(3)})
+
+
 def test_ort_values(session, wanted):
     feed = {"x": onnxruntime.OrtValue.ortvalue_from_numpy(FEED["x"])}
     assert error(session.run(None, feed), wanted) == 0
@@ -161,7 +172,8 @@ def test_providers_choose_the_kinds_of_hardware(gpu, providers, settings, kinds)
     assert {device.kind for device in session.graph._inventory.allowed} == kinds
 
 
-def test_get_providers_tells_what_is_in_use(gpu, wanted):
+def test_get_providers_tells_what_is_in_use(gpu, wanted, monkeypatch):
+    monkeypatch.setenv("TRIVIUM_DISABLE", "isolation")
     session = trivium.InferenceSession(BYTES, emulate=True, prefer="wgpu", samples=FEED, budget=0)
     assert session.get_providers() == ["WebGpuExecutionProvider", CPU]
     session.set_providers([CPU])
