@@ -132,6 +132,17 @@ def _phonemes(random: np.random.Generator, length: int = 32) -> Inputs:
     }
 
 
+def _first_step(random: np.random.Generator, length: int = 5) -> Inputs:
+    """A prompt for distilgpt2, with an empty key-value cache."""
+    slots = [f"past_key_values.{layer}.{part}" for layer in range(6) for part in ("key", "value")]
+    return {
+        "input_ids": random.integers(0, 50_000, (1, length)),
+        "attention_mask": np.ones((1, length), np.int64),
+        "position_ids": np.arange(length)[None],
+        **{slot: np.zeros((1, 12, 0, 64), np.float32) for slot in slots},
+    }
+
+
 _imagenet = _photograph((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _MINILM = "Xenova/all-MiniLM-L6-v2"
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -148,6 +159,7 @@ SUITE = {
         Entry("mobilenetv2", _built, _imagenet),
     )
 }
+DECODER = Entry("distilgpt2", _exported, _first_step)
 
 
 def main() -> None:
