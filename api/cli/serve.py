@@ -81,8 +81,7 @@ def serve(
 
             for each in ("devices", "prefer", "power_preference", "emulate", "threads"):
                 keywords[each] = getattr(chosen, each)
-            source: Any = job.source
-            graph = distribute(source, replicas=replicas, stages=stages, gpus=gpus, **keywords)
+            graph = distribute(job.source, replicas=replicas, stages=stages, gpus=gpus, **keywords)
             parallel = 2 * (replicas or stages or 1)
         with graph:
             batcher = Batcher(graph, max_batch, tolerance, parallel)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
-from ray.exceptions import ActorDiedError, RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from trivium.cluster.demand import Demand
 from trivium.cluster.runtime import session
@@ -22,7 +22,8 @@ DEPTH = 4
 """Requests in flight for each actor: enough to hide a round trip that takes thrice the computing."""
 _MOST_DEATHS = 3
 _HEARTBEAT_SECONDS = 1.0
-_RETRY_SECONDS = 5.0
+_POLL_SECONDS = 0.25
+_RETRY_SECONDS = 2.0
 _PUBLIC_ERRORS = (errors.DataError, errors.ModelError, errors.UnsupportedError, DeviceError)
 
 SHUT_DOWN = "Ray was shut down, and took the workers with it. Distribute the model again."
@@ -87,18 +88,16 @@ class Member:
         """Wait until the actor runs somewhere."""
         cause = None
         for _ in range(_MOST_DEATHS):
-            # With retries, a call waits through a restart and fails only if Ray has given the actor up.
-            handle = self.submit("site", concurrency_group="control", max_task_retries=-1)
             try:
-                site = self.site = await asyncio.wait_for(receive(handle), self._timeout)
+                site = self.site = await asyncio.wait_for(self._site(), self._timeout)
                 return site
             except TimeoutError:
                 raise self._unplaced() from None
             except Lost as error:
+                # Ray has given the actor up, as it does after `ray.kill`.
                 cause = error
-                if isinstance(error.__cause__, ActorDiedError):
-                    self.stop()
-                    self._actor = self._create()
+                self.stop()
+                self._actor = self._create()
         raise DeviceError(f"{self.name} cannot start. Is Trivium installed on every node? Ray says: {cause}")
 
     async def load(self, job: Job) -> None:
@@ -144,9 +143,20 @@ class Member:
         if session() == self._session:
             ray.kill(self._actor)
 
+    async def _site(self) -> Site:
+        # Ray's own retries back off for up to a minute, long after the actor is back.
+        while True:
+            try:
+                return await self.ask("site")
+            except Lost as error:
+                if not isinstance(error.__cause__, ActorUnavailableError):
+                    raise
+            await asyncio.sleep(_POLL_SECONDS)
+
     def _create(self) -> Any:
         self._check_session()
-        actor = ray.remote(concurrency_groups={"control": 1})(Worker)
+        remote: Any = ray.remote  # Its annotations lack `concurrency_groups`.
+        actor = remote(concurrency_groups={"control": 1})(Worker)
         return actor.options(
             **self._demand.actor_options(),
             max_restarts=-1,

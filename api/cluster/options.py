@@ -102,7 +102,7 @@ class Options:
             if options.plan is not None:
                 plan_file.save(plan, options.plan)
             return context.compile(
-                model,  # pyright: ignore[reportArgumentType] - a loaded model is not part of the public type
+                model,
                 samples=self.samples,
                 tolerance=options.tolerance,
                 pin=options.pin,

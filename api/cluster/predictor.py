@@ -74,12 +74,13 @@ class Predictor:
 
 
 def _rows(name: str, value: Any, count: int) -> Any:
-    if np.iterable(value) and len(value) == count:
+    if (isinstance(value, list) or np.ndim(value) > 0) and len(value) == count:
         return value
     if count == 1:
         return [value]
+    shape = (len(value),) if isinstance(value, list) else np.shape(value)
     raise DataError(
-        f"output {name!r} has shape {np.shape(value)} for a batch of {count} rows, so it is not one value a "
+        f"output {name!r} has shape {shape} for a batch of {count} rows, so it is not one value a "
         "row. Use batch_size=1, or give each row a batch axis of its own."
     )
 

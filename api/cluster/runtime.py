@@ -109,14 +109,13 @@ def private_settings() -> Iterator[None]:
 
 @contextmanager
 def _constants_off() -> Iterator[None]:
-    from ray._private import ray_constants
-
-    before = {name: getattr(ray_constants, name) for name in _CONSTANTS}
-    vars(ray_constants).update(dict.fromkeys(_CONSTANTS, False))
+    constants = vars(importlib.import_module("ray._private.ray_constants"))
+    before = {name: constants[name] for name in _CONSTANTS}
+    constants.update(dict.fromkeys(_CONSTANTS, False))
     try:
         yield
     finally:
-        vars(ray_constants).update(before)
+        constants.update(before)
 
 
 def _start_local(arguments: Mapping[str, Any]) -> None:
@@ -136,14 +135,12 @@ def _reload_token_at_next_start() -> None:
     After a change of home, the next `ray.init` would hold a token that the processes it starts cannot find.
     Forgetting it any sooner aborts the process, if one of Ray's threads still needs it.
     """
-    from ray import _raylet  # pyright: ignore[reportAttributeAccessIssue] - an extension module
-    from ray._private import worker
-
+    worker: Any = importlib.import_module("ray._private.worker")
     original = worker.ensure_token_if_auth_enabled
 
     def reloading(*arguments: Any, **keywords: Any) -> None:
         worker.ensure_token_if_auth_enabled = original
-        _raylet.AuthenticationTokenLoader.instance().reset_cache()
+        importlib.import_module("ray._raylet").AuthenticationTokenLoader.instance().reset_cache()
         original(*arguments, **keywords)
 
     worker.ensure_token_if_auth_enabled = reloading

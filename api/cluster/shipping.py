@@ -35,11 +35,12 @@ class SharedModel:
     @classmethod
     def of(cls, model: Model) -> SharedModel:
         import ray
+        from ray.exceptions import ObjectStoreFullError, OutOfDiskError
 
         structure, arrays = pack(model)
         try:
             parcels = tuple(ray.put(parcel) for parcel in _parcels(arrays))
-        except (ray.exceptions.ObjectStoreFullError, ray.exceptions.OutOfDiskError) as error:
+        except (ObjectStoreFullError, OutOfDiskError) as error:
             raise DeviceError(f"the model does not fit in this node's object store: {error}") from error
         return cls(ray.put(structure), parcels, tuple(model.custom_operators.values()))
 
@@ -54,12 +55,12 @@ class SharedModel:
 
 def share(model: ModelSource, custom_operators: Iterable[CustomOperator] = ()) -> SharedModel:
     """Put a model in Ray's object store, for a `Predictor` or a `deployment` on nodes that lack the file."""
-    source = load(model, tuple(custom_operators))
+    source = opened(model, custom_operators)
     connect()
     return SharedModel.of(source)
 
 
-def opened(model: ModelSource | SharedModel | Model, custom_operators: Iterable[CustomOperator]) -> Model:
+def opened(model: ModelSource | SharedModel, custom_operators: Iterable[CustomOperator]) -> Model:
     if isinstance(model, SharedModel):
         return model.open()
     return model if isinstance(model, Model) else load(model, tuple(custom_operators))
