@@ -144,7 +144,18 @@ fn float_erf(x: f32) -> f32 {
   return float_keep_nan(select(sign(x), clamp(x * p / q, -1.0, 1.0), z < 14.7), x);
 }
 
-fn float_gelu(x: f32) -> f32 { return 0.5 * x * (1.0 + float_erf(x * 0.70710678)); }
+// The normal distribution's mass beyond |x|, from a minimax fit of its logarithm. 1 + erf would cancel.
+fn float_normal_tail(x: f32) -> f32 {
+  let t = min(abs(x), 10.0);
+  let high = -0.0002078075 + t * (-0.00015487373 + t * (3.2446842e-5 - t * 2.2323313e-6));
+  let power = t * (-1.1511065 + t * (-0.4591938 + t * (-0.05254832 + t * (0.0071483594 + t * high))));
+  return select(0.5 * exp2(power), 0.0, t == 10.0);
+}
+
+fn float_gelu(x: f32) -> f32 {
+  let tail = float_normal_tail(x);
+  return x * select(1.0 - tail, tail, x < 0.0);
+}
 
 fn float_gelu_tanh(x: f32) -> f32 { return x * float_sigmoid(x * (1.59576912 + 0.0713548163 * x * x)); }
 
