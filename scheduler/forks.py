@@ -6,18 +6,20 @@ import ctypes
 import os
 import sys
 import weakref
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from trivium.graph.errors import DeviceError
 from trivium.providers.interface import Device
 from trivium.scheduler import background
 
-if TYPE_CHECKING:
-    from trivium.scheduler.program import Program
-
 CAUSE = "it was opened before this process forked. Compile after the fork, or start processes with 'spawn'."
 
-programs: weakref.WeakSet[Program] = weakref.WeakSet()
+
+class _Program(Protocol):
+    def disown(self, devices: frozenset[str]) -> None: ...
+
+
+programs: weakref.WeakSet[_Program] = weakref.WeakSet()
 _opened: set[str] = set()
 _inherited: set[str] = set()
 

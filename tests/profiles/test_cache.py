@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from trivium.graph.errors import DataError
-from trivium.profiles.cache import Cache
+from trivium.profiles.cache import Cache, _room
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX limits and permissions")
 
@@ -168,6 +168,7 @@ Cache(sys.argv[1]).put("blobs", "key", bytes(1_000_000))
     assert unnamed or len(files(tmp_path)) == 2
     for path in files(tmp_path):
         os.utime(path, (0, 0))
+    _room.clear()  # as in a later process
     Cache(tmp_path).put("blobs", "key", b"new")
     assert len(files(tmp_path)) == 1
 
