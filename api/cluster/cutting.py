@@ -22,8 +22,9 @@ from trivium.tuner.instance import Instance
 
 logger = logging.getLogger(__name__)
 
-COPIES = 3
-"""While it tunes, a stage holds its weights in the object store, in the reference and in an engine."""
+COPIES = 4
+"""While it is checked, a stage holds its weights in the object store, in the reference and in an engine,
+which needs room to repack them."""
 _UNEVENNESS = 1.5
 """If the model allows it, no stage holds more than this many equal shares of the weights."""
 

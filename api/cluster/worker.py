@@ -23,8 +23,10 @@ from trivium.profiles.measure import device_profile
 from trivium.profiles.profile import DeviceProfile
 from trivium.providers.interface import Settings
 from trivium.tuner.compiler import Compiler
+from trivium.tuner.instance import Instance
 from trivium.tuner.reference import Reference
 from trivium.tuner.samples import Feed
+from trivium.tuner.tuner import _return_memory
 
 
 class Unloaded(Exception):
@@ -138,7 +140,10 @@ class Worker:
         """The reference's outputs for the job's model."""
         model, inventory = job.model.open(), Allotment.current().context(job.options.context, turn)._inventory
         reference = Reference(inventory, Compiler(Cache()), Settings(threads=inventory.options.threads))
-        return [{name: each[name] for name in model.outputs} for each in reference.evaluate(model, feeds)]
+        known = reference.evaluate(model, feeds)
+        # The next call runs on another thread, whose allocator would not reuse what this one has freed.
+        _return_memory(Instance(model, model, {}))
+        return [{name: each[name] for name in model.outputs} for each in known]
 
     def _current(self) -> tuple[Job, Graph]:
         if self._loaded is None:
