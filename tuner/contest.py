@@ -22,6 +22,7 @@ from trivium.tuner.faults import SEARCH_SECONDS, uncompilable
 from trivium.tuner.footprint import largest_bytes
 from trivium.tuner.instance import Instance
 from trivium.tuner.race import Timing, race
+from trivium.tuner.samples import UnfitSamples
 from trivium.tuner.support import Support
 from trivium.tuner.verifier import Difference, Verifier
 
@@ -111,8 +112,7 @@ class Contest:
             candidate = Candidate(instance, program, entry, plain)
             if check:
                 self.budget.announce(f"checking {label}")
-                free = any(len(each) > 1 for each in self.support.choices(instance).possible.values())
-                candidate.difference = self.verifier.check(instance, program, probe=free)
+                candidate.difference = self._check(instance, program)
                 entry.error = (
                     candidate.difference.error if math.isfinite(candidate.difference.error) else None
                 )
@@ -235,6 +235,16 @@ class Contest:
 
     def inputs(self, candidate: Candidate) -> list[object]:
         return [self.verifier.feeds[0][name] for name in candidate.program.model.inputs]
+
+    def _check(self, instance: Instance, program: Program) -> Difference:
+        verifier = self.verifier
+        free = any(len(each) > 1 for each in self.support.choices(instance).possible.values())
+        difference = verifier.check(instance, program, probe=free)
+        near_miss = verifier.tolerance < difference.error < 3 * verifier.tolerance
+        if near_miss and verifier.made_up and not (free or self.finalists):
+            # Noise can be far worse conditioned than real data, and there is no other plan to turn to.
+            raise UnfitSamples(f"on them, {difference}")
+        return difference
 
     def _race(self, runners: list[Candidate], seconds: float, *rounds: int) -> list[Timing]:
         return race([each.program.rehearsal(self.inputs(each)) for each in runners], seconds, *rounds)

@@ -26,13 +26,15 @@ from trivium.tuner.evidence import Deployment, Outcome
 from trivium.tuner.footprint import why_not_unasked
 from trivium.tuner.planning import Planning, is_tiny, runs_on_reference, stays_put
 from trivium.tuner.samples import Feed, UnfitSamples, guess_shapes, make_up
-from trivium.tuner.tuner import Order, Tuner
+from trivium.tuner.tuner import Order, Tuner, return_memory
 
 logger = logging.getLogger(__name__)
 
 MOST_SHAPES = 8
 _MOST_SHAPE_BYTES = 2 << 30
 """Each plan for fixed shapes holds the weights again, so large models get fewer than `MOST_SHAPES`."""
+_SPARE_BYTES = 64 << 20
+"""Larger weights are not held twice for shapes that the caller's samples give no sign of."""
 _MOST_TALLIES = 1024
 _LEAST_CALLS = 8
 _LEAST_SECONDS, _PAYBACK = 1.0, 10.0
@@ -102,6 +104,8 @@ class Router:
         self._only: Route | None = None
         self._general: Route | None = None
         self._has_general = True
+        self._frugal = False
+        """Whether the plan for open shapes is compiled only when a call needs it."""
         self._general_order: Order | None = None
         self._fixed: OrderedDict[Hashable, Route] = OrderedDict()
         self._tallies: dict[Hashable, _Tally] = {}
@@ -133,7 +137,7 @@ class Router:
                     self._fixed.move_to_end(signature)
             self.latest = route
         outputs = route.run(inputs)
-        if self._general_order is not None:
+        if self._general_order is not None and not self._frugal:
             self.background.start("compiling the plan for other shapes", self._prepare_general)
         return outputs
 
@@ -223,7 +227,7 @@ class Router:
             if reason := why_not_unasked(tuner.form(shapes, values).model):
                 raise UnfitSamples(reason)
             feeds = self._made_up(shapes, values)
-            self._start(feeds, budget, chosen=False)
+            self._start(feeds, budget, chosen=False, made_up=True)
         except UnfitSamples as error:
             logger.info("made-up inputs will not do, so the first call's are used: %s", error)
             return False
@@ -243,10 +247,11 @@ class Router:
             except (DataError, ModelError) as error:
                 logger.debug("the guessed sizes do not suit the model: %s", error)
 
-    def _start(self, feeds: Sequence[Feed], budget: Budget, *, chosen: bool) -> None:
+    def _start(self, feeds: Sequence[Feed], budget: Budget, *, chosen: bool, made_up: bool = False) -> None:
         tuner = self.tuner
         self.feeds = copy.deepcopy(feeds) if chosen else feeds
         verifier = tuner.verifier(feeds, Compiler(tuner.terms.store))
+        verifier.made_up = made_up
         general, fixed = (Order(feeds, each, chosen, verifier=verifier) for each in (False, True))
         if not tuner.is_open:
             self.latest = self._only = self._new_route(tuner.deploy(general, budget))
@@ -254,6 +259,8 @@ class Router:
         signature = self.signature([feeds[0][name] for name in tuner.source.inputs])
         record = tuner.remembered(fixed)
         self._general_order = general
+        heavy = tuner.general.weight_bytes > _SPARE_BYTES
+        self._frugal = chosen and heavy and all(map(tuner.instance(fixed).takes, feeds))
         if tuner.fits_saved_plan(fixed) or (record is not None and record.plan is not None):
             # The plan for other shapes can wait, so that this process answers sooner.
             self._fix(signature, fixed, budget)
@@ -265,7 +272,9 @@ class Router:
         # A first call whose plan for open shapes is known already must not wait on tuning.
         racing = budget.seconds > 0 and (chosen or not known) and tuner.terms.options.plan is None
         if route is None or self._wants_fixed() or (racing and not self.is_settled(route)):
-            self._fix(signature, fixed, budget)
+            if self._fix(signature, fixed, budget) is not route and route is not None and self._frugal:
+                self._general, self._general_order, route = None, general, None
+                return_memory(tuner.source)
         else:
             self.latest = route
         self._tuning_seconds = budget.spent / 2

@@ -183,7 +183,7 @@ class Tuner:
                 compiler.remember(deployment.program)
         if not planning.is_tiny:
             del planning, compiler
-            _return_memory(deployment.instance)
+            return_memory(self.source)
         return deployment
 
     def _revive(
@@ -231,7 +231,7 @@ class Tuner:
                     "`trivium verify` finds where; or loosen tolerance=, or tune again."
                 )
             describe_verification(evidence, verifier, instance, difference.error)
-            _return_memory(instance)
+            return_memory(self.source)
         return Deployment(instance, program, evidence)
 
     def key(self, order: Order, instance: Instance) -> str | None:
@@ -254,9 +254,9 @@ class Tuner:
         )
 
 
-def _return_memory(instance: Instance) -> None:
+def return_memory(source: Model) -> None:
     """Give back to the system what the losing candidates held."""
     gc.collect()
-    release_pages(instance.source)
+    release_pages(source)
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

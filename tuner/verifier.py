@@ -61,6 +61,8 @@ class Verifier:
         self, source: Model, feeds: Sequence[Feed], tolerance: float, reference: Reference, compiler: Compiler
     ) -> None:
         self.feeds, self.tolerance = feeds, tolerance
+        self.made_up = False
+        """Whether the feeds are noise, in whose place a first call's inputs could stand."""
         self.is_repeatable = True
         """Whether two runs of the model agree."""
         self.quantises = accuracy.quantises(source)

@@ -23,10 +23,9 @@ from trivium.profiles.measure import device_profile
 from trivium.profiles.profile import DeviceProfile
 from trivium.providers.interface import Settings
 from trivium.tuner.compiler import Compiler
-from trivium.tuner.instance import Instance
 from trivium.tuner.reference import Reference
 from trivium.tuner.samples import Feed
-from trivium.tuner.tuner import _return_memory
+from trivium.tuner.tuner import return_memory
 
 
 class Unloaded(Exception):
@@ -142,7 +141,7 @@ class Worker:
         reference = Reference(inventory, Compiler(Cache()), Settings(threads=inventory.options.threads))
         known = reference.evaluate(model, feeds)
         # The next call runs on another thread, whose allocator would not reuse what this one has freed.
-        _return_memory(Instance(model, model, {}))
+        return_memory(model)
         return [{name: each[name] for name in model.outputs} for each in known]
 
     def _current(self) -> tuple[Job, Graph]:

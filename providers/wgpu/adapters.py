@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import glob
 import itertools
+import os
 import sys
 import threading
 from collections.abc import Sequence
@@ -25,6 +27,7 @@ _FIXES = {
     "covers AMD and Intel, and adds a software stand-in.",
     "darwin": "wgpu needs Metal, which a virtual machine may lack.",
 }
+_DEVICE_FILES = ("dri", "nv[!mr]", "nvmap", "dxg", "kfd", "mali", "kgsl", "galcore", "pvr")
 
 _lock = threading.RLock()
 _gpus: dict[str, Gpu] = {}
@@ -33,6 +36,10 @@ _adoptions = itertools.count(1)
 
 
 def list_devices(emulate: bool) -> Sequence[Device | Missing]:
+    if not emulate and "wgpu" not in sys.modules and _lacks_gpu():
+        # Loading the drivers just to learn this takes a second, and their memory is never given back.
+        fix = f"{_FIXES['linux']} A container needs the GPU passed in. emulate=True admits the stand-in."
+        return [Missing("wgpu GPU", "there is no GPU device under /dev", fix)]
     with _lock:
         found = _discover()
     if isinstance(found, Missing):
@@ -45,6 +52,13 @@ def list_devices(emulate: bool) -> Sequence[Device | Missing]:
     if found:
         fix = "Install your GPU's Vulkan driver, or pass emulate=True (--emulate) to use the stand-in."
     return devices or [Missing("wgpu GPU", cause, fix)]
+
+
+def _lacks_gpu() -> bool:
+    """Whether this is Linux with none of the device files through which a Vulkan driver reaches a GPU."""
+    if sys.platform != "linux" or any(name.startswith("VK_") for name in os.environ):
+        return False
+    return not any(glob.glob(f"/dev/{name}*") for name in _DEVICE_FILES)
 
 
 @cache

@@ -93,3 +93,14 @@ def test_an_error_near_the_tolerance_is_checked_on_more_inputs(made_up):
     graph = trivium.compile(model, prefer="madeup", tolerance=1e-2, samples=[{"x": x}])
     assert graph.device_for_operations["a_op"] == "cpu"
     assert_right(graph, model, {"x": x[::-1].copy()}, 1e-2)
+
+
+def test_a_near_miss_of_the_only_plan_on_made_up_inputs_is_judged_on_the_first_call(made_up):
+    made_up(precisions=("f16",)).noise = {"a_op": 2e-4}
+    model = parse(
+        "g (float[8] x, float[8] z) => (float[8] y) { a = Mul(x, ten)  y = Add(a, z) }", ten=np.float32(10)
+    )
+    x = normal(8)
+    assert_right(trivium.compile(model, devices=["madeup"]), model, {"x": x, "z": 100 * x})
+    with pytest.raises(trivium.UnsupportedError, match="failed verification"):
+        trivium.compile(model, devices=["madeup"], samples=[{"x": x, "z": x}])

@@ -75,3 +75,14 @@ def test_a_static_backbone_stays_on_the_gpu_before_a_data_dependent_shape(gpu, t
     assert graph.device_for_operations == {"a_op": "gpu", "b_op": "gpu", "y_op": "cpu"}
     for seed in range(2):
         assert_right(graph, model, {"x": normal(1, 6, 4, seed=seed), "scores": normal(1, 1, 6, seed=seed)})
+
+
+@pytest.mark.parametrize(("lengths", "loaded"), [((3, 3), False), ((3, 4), True)])
+def test_heavy_weights_are_held_twice_only_if_the_samples_vary(made_up, monkeypatch, lengths, loaded):
+    monkeypatch.setattr(routing, "_SPARE_BYTES", 0)
+    made_up()
+    graph = trivium.compile(MODEL, prefer="madeup", samples=[rows(count) for count in lengths], budget=0)
+    graph.run(rows(3))
+    graph._router.background.wait()
+    assert (graph._router._general is not None) == loaded
+    assert_right(graph, MODEL, rows(5))
