@@ -34,6 +34,7 @@ def local_cluster(nodes):
         from ray.cluster_utils import Cluster
 
         os.environ["RAY_TMPDIR"] = folder
+        os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - the same priority as the plain processes
         sizes = {"object_store_memory": 2 << 30, "memory": 8 << 30}
         cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, **sizes})
         try:

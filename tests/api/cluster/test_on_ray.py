@@ -62,6 +62,7 @@ def running():
         patch.setenv("RAY_TMPDIR", folder)
         patch.setenv("RAY_prestart_worker_first_driver", "0")
         patch.setenv("RAY_enable_worker_prestart", "0")
+        patch.setenv("RAY_worker_niceness", "0")  # By default, any other load starves the workers.
         patch.setenv("RAY_health_check_period_ms", "500")
         patch.delenv("RAY_ADDRESS", raising=False)
         nodes = Nodes()
