@@ -15,12 +15,14 @@ from trivium.scheduler.program import Program
 from trivium.tuner.compiler import CompileFailure, Compiler
 from trivium.tuner.costs import arrange, skeleton
 from trivium.tuner.faults import uncompilable
+from trivium.tuner.heap import return_memory
 from trivium.tuner.instance import Instance
 from trivium.tuner.inventory import Inventory
 from trivium.tuner.samples import Feed
 from trivium.tuner.segments import split
 from trivium.tuner.support import Support
 
+_HEAVY_BYTES = 64 << 20
 _PIECE_BYTES = 512 << 20
 """While it loads, an engine holds weights about three times over."""
 
@@ -53,6 +55,8 @@ class Reference:
             for known in values:
                 known.update(zip(piece.outputs, program.run([known[n] for n in piece.inputs]), strict=True))
             del program
+            if piece.weight_bytes > _HEAVY_BYTES:
+                return_memory(piece)
         return [
             {**feed, **{name: known[name] for name in model.outputs}}
             for feed, known in zip(feeds, values, strict=True)

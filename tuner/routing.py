@@ -24,9 +24,10 @@ from trivium.tuner.budget import Budget
 from trivium.tuner.compiler import Compiler
 from trivium.tuner.evidence import Deployment, Outcome
 from trivium.tuner.footprint import why_not_unasked
+from trivium.tuner.heap import return_memory
 from trivium.tuner.planning import Planning, is_tiny, runs_on_reference, stays_put
 from trivium.tuner.samples import Feed, UnfitSamples, guess_shapes, make_up
-from trivium.tuner.tuner import Order, Tuner, return_memory
+from trivium.tuner.tuner import Order, Tuner
 
 logger = logging.getLogger(__name__)
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
-import gc
 import logging
 import math
 import sys
@@ -18,7 +16,6 @@ from trivium.graph.errors import DataError, DeviceError, UnsupportedError
 from trivium.graph.fingerprint import fingerprint
 from trivium.graph.fold import fold, shape_inputs
 from trivium.graph.model import Model
-from trivium.graph.weights import release_pages
 from trivium.partitioner import plan_file
 from trivium.partitioner.plan import Plan
 from trivium.profiles.machine import device_key, environment_key
@@ -31,6 +28,7 @@ from trivium.tuner.budget import Budget
 from trivium.tuner.compiler import Compiler
 from trivium.tuner.evidence import Deployment, Evidence, Outcome
 from trivium.tuner.footprint import check_capacity, check_growth
+from trivium.tuner.heap import return_memory
 from trivium.tuner.instance import Instance, Shapes, folded_for
 from trivium.tuner.inventory import Inventory
 from trivium.tuner.options import CompileOptions
@@ -252,11 +250,3 @@ class Tuner:
         return repr(
             (fingerprint(self.source), machine, asked, instance.fixed, sizes, values, instance.residence)
         )
-
-
-def return_memory(source: Model) -> None:
-    """Give back to the system what the losing candidates held."""
-    gc.collect()
-    release_pages(source)
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

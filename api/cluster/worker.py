@@ -23,9 +23,9 @@ from trivium.profiles.measure import device_profile
 from trivium.profiles.profile import DeviceProfile
 from trivium.providers.interface import Settings
 from trivium.tuner.compiler import Compiler
+from trivium.tuner.heap import return_memory
 from trivium.tuner.reference import Reference
 from trivium.tuner.samples import Feed
-from trivium.tuner.tuner import return_memory
 
 
 class Unloaded(Exception):
