@@ -32,7 +32,7 @@ demo: $(INSTALLED)
 	$(BIN)/trivium demo
 
 test: lint drivers
-	@$(FIND_DRIVER); $(BIN)/pytest $(TESTS)
+	@$(FIND_DRIVER); $(BIN)/pytest --numprocesses 2 --dist loadfile $(TESTS)
 
 lint: $(INSTALLED_DEV)
 	$(BIN)/ruff check .

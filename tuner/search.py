@@ -95,7 +95,11 @@ class Search:
         )
 
     def improve(self) -> None:
-        stages = (self._whole_graphs, self._lossy_precisions, self._mixes, self._variants, self._overlap)
+        refinements = [self._mixes, self._variants]
+        if all(device.kind == "cpu" for device in self._engines()):
+            # Between CPU engines, settings gain more often than cuts do, and are quicker to try.
+            refinements.reverse()
+        stages = (self._whole_graphs, self._lossy_precisions, *refinements, self._overlap)
         for stage in (*stages, self._precision_hints):
             try:
                 stage()

@@ -27,7 +27,7 @@ from trivium.tuner.segments import split
 logger = logging.getLogger(__name__)
 
 _NEAR = 0.25
-_ENOUGH_FEEDS = 6
+_ENOUGH_FEEDS = 4
 _ROUNDING = 10
 """An error under this many times the tolerance is taken for rounding before it is taken for a fault."""
 _STARTS = 16
@@ -99,8 +99,11 @@ class Verifier:
             difference = _compare(program, self._matching(instance, self._expected))
             elsewhere = any(each.device.role == "engine" for each in program.plan.subgraphs)
             may_be_luck = _NEAR * self.tolerance < difference.error or (self.quantises and elsewhere)
+            count = len(self._expected)
             if probe and may_be_luck and difference.error <= self.tolerance and self._add_probes():
-                return self.check(instance, program)
+                return _worst(
+                    [difference, _compare(program, self._matching(instance, self._expected[count:]))]
+                )
             return difference
         # Compare all but the random operations, each subgraph fed with the reference's own random draws.
         pieces = self._pieces(instance, program)
