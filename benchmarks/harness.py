@@ -71,6 +71,15 @@ def in_fresh_process(script: str | Path, *arguments: object):
     return json.loads(output.splitlines()[-1])
 
 
+def own_peak():
+    """The most bytes that this process has had resident."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
 def resident(process: psutil.Process | None = None) -> int:
     """Resident bytes of a process, this one by default, together with its descendants."""
     process = process or psutil.Process()

@@ -46,15 +46,7 @@ def run_large_model(folder):
     graph = trivium.compile(Path(folder, "large.onnx"), samples=[inputs], pin=pins)
     error = harness.error(graph.run(inputs), [np.load(Path(folder, "y.npy"))])
     devices = [part.device.id for part in graph.plan.subgraphs]
-    return {"error": error, "devices": devices, "peak": own_peak()}
-
-
-def own_peak():
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {"error": error, "devices": devices, "peak": harness.own_peak()}
 
 
 def write_large_model(folder, layers):

@@ -4,9 +4,9 @@ import argparse
 import json
 import random
 import time
-import tracemalloc
 from dataclasses import replace
 
+import harness
 from trivium.partitioner.check import check_plan
 from trivium.partitioner.partition import partition
 from trivium.partitioner.problem import Link, Problem, Region, Task
@@ -72,7 +72,8 @@ def made_up(shape, size):
 
 
 def measure(shape, size):
-    """The least processor time of a few runs, and the peak of allocated bytes in another."""
+    """The least processor time of a few runs, and how far the problem and its solving raise peak memory."""
+    before = harness.own_peak()
     problem = made_up(shape, size)
     times = []
     for _ in range(3 if size <= 10_000 else 1):
@@ -80,14 +81,10 @@ def measure(shape, size):
         plan = partition(problem)
         times.append(time.process_time() - start)
         check_plan(problem, plan)
-    tracemalloc.start()
-    partition(problem)
-    return min(times), tracemalloc.get_traced_memory()[1]
+    return min(times), harness.own_peak() - before
 
 
 def main():
-    import harness
-
     parser = harness.parser(__doc__, models=False)
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)

@@ -31,6 +31,8 @@ _MOST_PIECES = 8
 _MOST_MIXES = 3
 _MOST_BARRINGS = 12
 _LEAST_GAIN = 0.02
+_BRIEF_SECONDS = 0.01
+"""One thread can beat several only where the work is so brief that waking them counts."""
 _HEAVY_BYTES = 1 << 30
 """Beyond this, what other settings might gain is not worth holding the weights again."""
 
@@ -162,6 +164,8 @@ class Search:
             device, piece_of(base.instance.model, main)
         ):
             if threads is not None and (variant.threads or 0) >= threads:
+                continue
+            if variant.threads == 1 and base.seconds > _BRIEF_SECONDS:
                 continue
             settings = dataclasses.replace(variant, threads=variant.threads or threads)
             groups = [(d, settings if d == device else s, names) for d, s, names in groups_of(base.plan)]
