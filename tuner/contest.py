@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 _MOST_FINALISTS = 5
 _STILL_IN_REACH = 1.25
 """A candidate that is this many times slower than the leader after a short race is dropped."""
+_FAR_BEHIND = 4.0
 _FINAL_SHARE, _LONGEST_FINAL = 0.2, 6.0
 """The part of the budget, and the most seconds, for the last race."""
 
@@ -160,7 +161,9 @@ class Contest:
         # Each finalist holds the weights, and some engines hold them twice.
         room = free_memory() // max(1, 8 * candidate.instance.model.weight_bytes) if ranked[2:] else 2
         close = [each for each in ranked if each.seconds <= _STILL_IN_REACH * ranked[0].seconds]
-        best_plain = next((each for each in close if each.plain), close[0])
+        # One short race is not enough to unseat the plain plan that all others must beat.
+        plain = (each for each in ranked if each.plain and each.seconds <= _FAR_BEHIND * ranked[0].seconds)
+        best_plain = next(plain, close[0])
         kept = dict.fromkeys([close[0], best_plain, *close])
         self.finalists = list(kept)[: min(_MOST_FINALISTS, max(2, room))]
 
