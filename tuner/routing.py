@@ -104,7 +104,7 @@ class Router:
         self._warned: set[str] = set()
         self._only: Route | None = None
         self._general: Route | None = None
-        self._has_general = True
+        self._has_general, self._has_answered = True, False
         self._frugal = False
         """Whether the plan for open shapes is compiled only when a call needs it."""
         self._general_order: Order | None = None
@@ -139,7 +139,10 @@ class Router:
             self.latest = route
         outputs = route.run(inputs)
         if self._general_order is not None and not self._frugal:
-            self.background.start("compiling the plan for other shapes", self._prepare_general)
+            # Not after the first call: a process that makes only one would wait for this as it exits.
+            if self._has_answered:
+                self.background.start("compiling the plan for other shapes", self._prepare_general)
+            self._has_answered = True
         return outputs
 
     def route(self, inputs: Sequence[Any]) -> Route:
