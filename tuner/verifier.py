@@ -27,7 +27,8 @@ from trivium.tuner.segments import split
 logger = logging.getLogger(__name__)
 
 _NEAR = 0.25
-_ENOUGH_FEEDS = 4
+_ENOUGH_FEEDS, _ENOUGH_QUANTISED_FEEDS = 4, 6
+"""A flipped quantisation step shows on few inputs, so finding one takes more of them."""
 _ROUNDING = 10
 """An error under this many times the tolerance is taken for rounding before it is taken for a fault."""
 _STARTS = 16
@@ -131,10 +132,11 @@ class Verifier:
 
     def _add_probes(self) -> bool:
         """An error near the tolerance may be luck. From now on, check on rearranged samples too."""
-        if self._probed or len(self.feeds) >= _ENOUGH_FEEDS:
+        enough = _ENOUGH_QUANTISED_FEEDS if self.quantises else _ENOUGH_FEEDS
+        if self._probed or len(self.feeds) >= enough:
             return False
         self._probed = True
-        probes = rearranged(self._source, self.feeds[0], _ENOUGH_FEEDS - len(self.feeds))
+        probes = rearranged(self._source, self.feeds[0], enough - len(self.feeds))
         try:
             answers = self._reference.evaluate(needed_for(self._source, self._source.outputs), probes)
         except DataError as error:
