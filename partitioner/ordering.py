@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 Edges = Sequence[Sequence[int]]
 """The neighbours of each node in one direction."""
@@ -40,8 +40,14 @@ def depth_first(predecessors: Edges, rank: Sequence[float]) -> list[int]:
     """Put each node straight after what it needs, lowest rank first, which keeps branches in one piece."""
     needed = {neighbour for neighbours in predecessors for neighbour in neighbours}
     key = rank.__getitem__
-    stack = sorted((node for node in range(len(predecessors)) if node not in needed), key=key, reverse=True)
-    seen = [False] * len(predecessors)
+    ends = sorted((node for node in range(len(predecessors)) if node not in needed), key=key)
+    return _post_order(predecessors, ends, key)
+
+
+def _post_order(edges: Edges, roots: Sequence[int], key: Callable[[int], float] | None = None) -> list[int]:
+    """Nodes as a depth-first walk leaves them. It takes the roots in turn, and neighbours by lowest key."""
+    stack = list(reversed(roots))
+    seen = [False] * len(edges)
     order: list[int] = []
     while stack:
         node = stack.pop()
@@ -50,7 +56,8 @@ def depth_first(predecessors: Edges, rank: Sequence[float]) -> list[int]:
         elif not seen[node]:
             seen[node] = True
             stack.append(~node)
-            stack.extend(sorted(predecessors[node], key=key, reverse=True))
+            neighbours = edges[node]
+            stack.extend(sorted(neighbours, key=key, reverse=True) if len(neighbours) > 1 else neighbours)
     return order
 
 
@@ -71,21 +78,10 @@ def contract(successors: Edges, together: Iterable[Sequence[int]]) -> list[list[
 
 def _strong_components(edges: Edges) -> list[int]:
     """Kosaraju's algorithm, without recursion."""
-    finished: list[int] = []
-    seen = [False] * len(edges)
-    stack = list(range(len(edges)))
-    while stack:
-        node = stack.pop()
-        if node < 0:
-            finished.append(~node)
-        elif not seen[node]:
-            seen[node] = True
-            stack.append(~node)
-            stack.extend(edges[node])
     backward = reverse(edges)
     component = [-1] * len(edges)
     count = 0
-    for root in reversed(finished):
+    for root in reversed(_post_order(edges, range(len(edges)))):
         if component[root] >= 0:
             continue
         stack = [root]
