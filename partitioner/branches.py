@@ -15,16 +15,7 @@ def branches(units: Units, seconds: Sequence[float]) -> list[list[int]]:
     A branch is a unit with all that exists only to feed it: its subtree in the post-dominator tree.
     """
     end = units.count
-    parent, depth = [end] * (end + 1), [0] * (end + 1)
-    for unit in reversed(range(end)):
-        meeting, *others = units.successors[unit] or [end]
-        for other in others:
-            while meeting != other:
-                if depth[meeting] < depth[other]:
-                    meeting, other = other, meeting
-                meeting = parent[meeting]
-        parent[unit], depth[unit] = meeting, depth[meeting] + 1
-
+    parent = post_dominators(units)
     work, children = [*seconds, 0.0], [list[int]() for _ in parent]
     for unit in range(end):
         work[parent[unit]] += work[unit]
@@ -49,3 +40,25 @@ def branches(units: Units, seconds: Sequence[float]) -> list[list[int]]:
         found.append(members)
     alone = sorted(range(end), key=lambda unit: -seconds[unit])[:_MOST_BRANCHES]
     return found + [[unit] for unit in alone]
+
+
+def post_dominators(units: Units) -> list[int]:
+    """The first unit on every path from each unit to the end, which has the number `units.count`."""
+    end = units.count
+    parent, depth = [end] * (end + 1), [0] * (end + 1)
+    # Skew-binary jump pointers: a long edge beside a long chain costs the logarithm of its length.
+    jump = [end] * (end + 1)
+    for unit in reversed(range(end)):
+        meeting, *others = units.successors[unit] or [end]
+        for other in others:
+            if depth[meeting] < depth[other]:
+                meeting, other = other, meeting
+            while depth[meeting] > depth[other]:
+                meeting = jump[meeting] if depth[jump[meeting]] >= depth[other] else parent[meeting]
+            while meeting != other:
+                step = parent if jump[meeting] == jump[other] else jump
+                meeting, other = step[meeting], step[other]
+        parent[unit], depth[unit] = meeting, depth[meeting] + 1
+        far = jump[meeting]
+        jump[unit] = jump[far] if depth[meeting] - depth[far] == depth[far] - depth[jump[far]] else meeting
+    return parent

@@ -7,6 +7,7 @@ goes next. That is the shortest common supersequence problem, which is NP-hard f
 from __future__ import annotations
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from trivium.partitioner.ordering import Edges
@@ -22,10 +23,11 @@ def group(units: Units, placement: Sequence[int], sections: Sequence[int] | None
     labels = placement
     if sections is not None:
         labels = [section * devices + device for section, device in zip(sections, placement, strict=True)]
-    if len(set(labels)) <= 1:
+    used = set(labels)
+    if len(used) <= 1:
         return Layout([0] * units.count, list(placement[:1]))
     # The small constant keeps the count low where launches are free.
-    launch = {label: units.launch[label % devices] + 1e-12 for label in set(labels)}
+    launch = {label: units.launch[label % devices] + 1e-12 for label in used}
     layouts = (
         _reunite(units, Layout(subgraph, [label % devices for label in sequence]), labels)
         for subgraph, sequence in _schedules(units, labels, launch)
@@ -72,14 +74,14 @@ def _greedy(
     before: Edges, after: Edges, labels: Sequence[int], ahead: Sequence[float]
 ) -> tuple[list[int], list[int]]:
     """Always go on with the label of the ready unit that has the most launches ahead of it."""
-    waiting = [len(others) for others in before]
+    waiting = list(map(len, before))
     subgraph = [-1] * len(labels)
     sequence: list[int] = []
-    ready: dict[int, list[int]] = {}
+    ready: defaultdict[int, list[int]] = defaultdict(list)
     urgent: list[tuple[float, int]] = []
     for unit, count in enumerate(waiting):
         if not count:
-            ready.setdefault(labels[unit], []).append(unit)
+            ready[labels[unit]].append(unit)
             heapq.heappush(urgent, (-ahead[unit], unit))
     while urgent:
         first = heapq.heappop(urgent)[1]
@@ -87,16 +89,16 @@ def _greedy(
             continue
         label, index = labels[first], len(sequence)
         sequence.append(label)
-        stack = ready[label]
-        while stack:
-            unit = stack.pop()
+        taken = ready.pop(label)
+        for unit in taken:
             subgraph[unit] = index
             for other in after[unit]:
-                waiting[other] -= 1
-                if waiting[other]:
-                    continue
-                ready.setdefault(labels[other], []).append(other)
-                if labels[other] != label:
+                if waiting[other] > 1:
+                    waiting[other] -= 1
+                elif labels[other] == label:
+                    taken.append(other)
+                else:
+                    ready[labels[other]].append(other)
                     heapq.heappush(urgent, (-ahead[other], other))
     return subgraph, sequence
 

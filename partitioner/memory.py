@@ -19,7 +19,7 @@ _PACKING_RETREATS = 20_000
 
 def working_set(task: Task, nbytes: Mapping[str, Size]) -> Size | int:
     """The bytes of the tensors that must be on a device at once for a task to run."""
-    return sum(nbytes.get(name, 0) for name in {*task.reads, *task.writes})
+    return sum([nbytes.get(name, 0) for name in dict.fromkeys((*task.reads, *task.writes))])
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ class Memory:
         self.weights: list[tuple[str, ...]] = []
         self.working: list[int] = []
         for tasks in units.tasks if shared else ():
-            self.weights.append(tuple(dict.fromkeys(name for task in tasks for name in task.weights)))
-            self.working.append(max(working_set(task, nbytes) for task in tasks))
+            self.weights.append(tuple({name: None for task in tasks for name in task.weights}))
+            self.working.append(max([working_set(task, nbytes) for task in tasks]))
         self.users = Counter(name for names in self.weights for name in names)
         room = max(self.working, default=0)
         self.pools: list[Pool] = []
@@ -60,17 +60,20 @@ class Memory:
         return sum(self.nbytes.get(name, 0) for name in self.weights[unit])
 
     def fits(self, placement: Sequence[int]) -> bool:
-        if not self.pools:
-            return True
-        ledger = Ledger(self)
-        return all(ledger.add(unit, device) for unit, device in enumerate(placement))
+        return all(free >= 0 for free in self.free(placement))
 
     def free(self, placement: Sequence[int]) -> list[int]:
-        """The bytes left in each pool by a placement that fits."""
-        ledger = Ledger(self)
-        for unit, device in enumerate(placement):
-            ledger.add(unit, device)
-        return ledger.free()
+        """The bytes left in each pool, which are negative where it overflows."""
+        left: list[int] = []
+        for pool in self.pools:
+            used = largest = 0
+            for device in pool.devices:
+                own = [unit for unit, each in enumerate(placement) if each == device]
+                names = {name for unit in own for name in self.weights[unit]}
+                used += sum(self.nbytes.get(name, 0) for name in names)
+                largest = max(largest, max(map(self.working.__getitem__, own), default=0))
+            left.append(pool.limit - used - largest)
+        return left
 
     def pack(self, choices: Sequence[Sequence[int]]) -> list[int]:
         """Any placement that fits, given each unit's devices in order of preference."""
@@ -142,10 +145,6 @@ class Ledger:
         self._working[pool][memory.working[unit]] += 1
         self._used[pool], self._largest[pool] = used, largest
         return True
-
-    def free(self) -> list[int]:
-        held = zip(self._memory.pools, self._used, self._largest, strict=True)
-        return [pool.limit - used - largest for pool, used, largest in held]
 
     def remove(self, unit: int, device: int) -> None:
         memory = self._memory

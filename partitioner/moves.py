@@ -10,6 +10,9 @@ from collections.abc import Sequence
 from trivium.partitioner.memory import Ledger, Memory
 from trivium.partitioner.units import Layout, Units, compact
 
+_HUB = 32
+"""A unit with more neighbours than this is revisited last, and not after the move of each."""
+
 
 class Mover:
     """A layout whose units can move between its subgraphs."""
@@ -23,7 +26,7 @@ class Mover:
         self.on_device: list[list[int]] = [[] for _ in units.ids]
         for index, device in enumerate(layout.devices):
             self.on_device[device].append(index)
-        self.spread = [Counter(self.subgraph[unit] for unit in fusion.units) for fusion in units.fusions]
+        self._spreads: dict[int, Counter[int]] = {}
         spaces = len(units.spaces)
         self.readers_in = [0] * (len(units.writer) * spaces)
         """How many units read each tensor in each space."""
@@ -33,6 +36,12 @@ class Mover:
             for tensor in units.reads[unit]:
                 self.readers_in[tensor * spaces + space] += 1
                 self.needed[tensor] |= 1 << space
+
+    def _spread(self, index: int) -> Counter[int]:
+        """How many units of a region each subgraph holds."""
+        if index not in self._spreads:
+            self._spreads[index] = Counter([self.subgraph[unit] for unit in self.units.fusions[index].units])
+        return self._spreads[index]
 
     def window(self, unit: int) -> tuple[int, int]:
         """The last subgraph that the unit reads from, and the first that reads from it."""
@@ -66,7 +75,10 @@ class Mover:
         current, own = self.placement[unit], self.subgraph[unit]
         seconds = units.costs[unit][device] - units.costs[unit][current]
         for index in units.fusions_of.get(unit, ()):
-            fusion, spread = units.fusions[index], self.spread[index]
+            fusion = units.fusions[index]
+            if fusion.device not in (current, device):
+                continue
+            spread = self._spread(index)
             if fusion.device == current and spread[own] == len(fusion.units):
                 seconds -= fusion.change
             elif fusion.device == device and sum(spread[each] for each in joined) == len(fusion.units) - 1:
@@ -97,7 +109,7 @@ class Mover:
             self.needed[tensor] = self._needed_after(tensor, old, new)
             self.readers_in[tensor * len(units.spaces) + old] -= 1
             self.readers_in[tensor * len(units.spaces) + new] += 1
-        for counts in (self.sizes, *(self.spread[index] for index in units.fusions_of.get(unit, ()))):
+        for counts in (self.sizes, *(self._spread(index) for index in units.fusions_of.get(unit, ()))):
             counts[own] -= 1
             counts[target] += 1
         self.subgraph[unit], self.placement[unit] = target, self.devices[target]
@@ -112,7 +124,10 @@ def polish(units: Units, memory: Memory, layout: Layout) -> Layout:
     for unit, device in enumerate(layout.placement if memory.pools else ()):
         ledger.add(unit, device)
     pending = list(range(units.count))
+    hubs: dict[int, None] = {}
     for _ in range(8 * units.count):
+        if not pending:
+            pending, hubs = list(hubs), {}
         if not pending:
             break
         unit = pending.pop()
@@ -132,7 +147,11 @@ def polish(units: Units, memory: Memory, layout: Layout) -> Layout:
             ledger.remove(unit, current)
             if ledger.add(unit, device):
                 mover.move(unit, target)
-                pending.extend((*units.predecessors[unit], *units.successors[unit][:16]))
+                for other in (*units.predecessors[unit], *units.successors[unit][:16]):
+                    if len(units.predecessors[other]) + len(units.successors[other]) > _HUB:
+                        hubs[other] = None
+                    else:
+                        pending.append(other)
                 break
             ledger.add(unit, current)
     return compact(mover.subgraph, layout.devices)

@@ -233,16 +233,9 @@ class _Search:
                 begins.append(start[unit])
                 due.append(math.inf)
             subgraph[unit] = index
-            for other in units.successors[unit]:
-                if self.lane[placement[other]] != lane:
-                    passage = self._passage(unit, other, placement)
-                    due[index] = min(due[index], start[other] - passage)
+            for tensor in units.writes[unit]:
+                for other in units.readers[tensor]:
+                    if self.lane[target := placement[other]] != lane:
+                        copy = units.copy_cost(tensor, units.space[device], 1 << units.space[target])
+                        due[index] = min(due[index], start[other] - (units.launch[target] + copy))
         return Layout(subgraph, devices)
-
-    def _passage(self, writer: int, reader: int, placement: Sequence[int]) -> float:
-        units, device = self.units, placement[reader]
-        return units.launch[device] + max(
-            units.copy_cost(tensor, units.space[placement[writer]], 1 << units.space[device])
-            for tensor in units.reads[reader]
-            if units.writer[tensor] == writer
-        )

@@ -38,7 +38,8 @@ def partition(problem: Problem) -> Plan:
 
 
 def best_layout(units: Units, memory: Memory) -> Layout:
-    choices = _choices(units)
+    _require_devices(units)
+    choices = units.choices
     search = _Search(units, memory)
     for placement in _plain_placements(units, memory, choices):
         search.offer(placement)
@@ -49,11 +50,10 @@ def best_layout(units: Units, memory: Memory) -> Layout:
     return search.layout
 
 
-def _choices(units: Units) -> list[tuple[int, ...]]:
-    choices = [tuple(device for device, cost in enumerate(costs) if cost < math.inf) for costs in units.costs]
-    stranded = [unit for unit, devices in enumerate(choices) if not devices]
+def _require_devices(units: Units) -> None:
+    stranded = [unit for unit, devices in enumerate(units.choices) if not devices]
     if not stranded:
-        return choices
+        return
     tasks = (task for unit in stranded for task in units.tasks[unit])
     if names := [task.name for task in tasks if not any(device in task.costs for device in units.ids)]:
         raise UnsupportedError(

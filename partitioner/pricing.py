@@ -42,7 +42,7 @@ def price_range(units: Units, memory: Memory) -> tuple[tuple[float, ...], tuple[
     for _ in range(_STEPS):
         rents = [prices[pool] if pool >= 0 else 0.0 for pool in memory.pool_of]
         sample.costs = [
-            [cost + rent * nbytes for cost, rent in zip(each, rents, strict=True)]
+            tuple(cost + rent * nbytes for cost, rent in zip(each, rents, strict=True))
             for each, nbytes in zip(costs, size, strict=True)
         ]
         layout = sweep(sample, unlimited, order, known, Strategy(1))

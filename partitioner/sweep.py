@@ -19,11 +19,15 @@ from trivium.partitioner.units import Layout, Units
 
 _TRACKED_BITS = 256
 """Beyond this, tensors are priced against the known plan instead, so that a step's time stays bounded."""
+_TRACKED_REGIONS = 32
+"""Each unfinished region keeps states apart, so one that begins among this many is left to the regrouping."""
 
 _Usage = tuple[tuple[int, int], ...]
 """For each pool, the bytes of weights and of the largest working set."""
-_Entry = tuple[float, Any, _Usage]
-"""Cost so far, the choices as a linked list from the last, and memory use."""
+_Entry = tuple[float, int, int, Any, _Usage]
+"""Cost so far, the state, the last choice, the earlier ones as a linked list, and memory use."""
+_Field = tuple[int, tuple[float, ...], tuple[float, ...]]
+"""Where a tensor's bits start, and the cost of its download from and its upload to each space."""
 _Move = tuple[int, float, int]
 """A device, the cost of running the unit there, and the bits that doing so sets."""
 
@@ -84,8 +88,7 @@ class _Sweep:
         self.launch = [seconds * strategy.launch_share for seconds in units.launch]
         self.worth = dict(enumerate(self.launch))
         """The most that each bit can save later."""
-        self.copy_bounds: dict[int, list[float]] = {}
-        self.tensor_shift: dict[int, int] = {}
+        self.tensor_fields: dict[int, _Field] = {}
         self.unread = [len(readers) for readers in units.readers]
         self.region_shift: dict[int, int] = {}
         self.region_bits = self.penalty_bits = 0
@@ -96,9 +99,10 @@ class _Sweep:
         """Fields that the current unit is the last to need."""
         self.reserved: set[tuple[int, str]] = set()
         self.limits = [pool.limit for pool in memory.pools]
+        self.limited = [device for pool in memory.pools for device in pool.devices]
 
     def run(self) -> Layout | None:
-        beam: dict[int, _Entry] = {0: (0.0, None, self._reserve())}
+        beam: list[_Entry] = [(0.0, 0, -1, None, self._reserve())]
         promised = self._promised() if self.strategy.keep_room else {}
         for pool, nbytes in promised.values():
             self.limits[pool] -= nbytes
@@ -112,9 +116,9 @@ class _Sweep:
         prices = self.strategy.prices
 
         def true_cost(entry: _Entry) -> float:
-            return entry[0] - sum(price * used for price, (used, _) in zip(prices, entry[2], strict=True))
+            return entry[0] - sum(price * used for price, (used, _) in zip(prices, entry[4], strict=True))
 
-        trail = min(beam.values(), key=true_cost)[1]
+        trail = min(beam, key=true_cost)[2:4]
         runs: list[int] = []
         from_end = [0] * self.units.count
         for unit in reversed(self.order):
@@ -128,8 +132,7 @@ class _Sweep:
         """Count from the start the units that have only one pool to go to, so nothing crowds them out."""
         memory = self.memory
         usage = [(0, 0)] * len(memory.pools)
-        for unit, costs in enumerate(self.units.costs if memory.pools else ()):
-            devices = [device for device, cost in enumerate(costs) if cost < math.inf]
+        for unit, devices in enumerate(self.units.choices if memory.pools else ()):
             pool = memory.pool_of[devices[0]]
             if pool < 0 or any(memory.pool_of[device] != pool for device in devices):
                 continue
@@ -147,25 +150,18 @@ class _Sweep:
         promised: dict[int, tuple[int, int]] = {}
         for unit in self.order:
             device = self.known[unit]
-            if memory.pool_of[device] >= 0:
+            if memory.pool_of[device] >= 0 and memory.weights[unit]:
                 new = {(device, name) for name in memory.weights[unit]} - counted
                 counted |= new
                 promised[unit] = memory.pool_of[device], sum(memory.nbytes.get(name, 0) for _, name in new)
         return promised
 
-    def _step(self, unit: int, beam: dict[int, _Entry]) -> dict[int, _Entry]:
-        options = [(device, cost, 1 << device) for device, cost in enumerate(self.units.costs[unit])]
-        options = [option for option in options if option[1] < math.inf]
-        reads: list[tuple[int, int]] = []
-        arriving = watched = 0
-        if self.spaces > 1:
-            options, reads, arriving = self._track_tensors(unit, options)
-            for _, shift in reads:
-                watched |= self.all_spaces << shift
+    def _step(self, unit: int, beam: list[_Entry]) -> list[_Entry]:
+        options, reads, watched, arriving = self._track_tensors(unit)
         endings: list[tuple[int, float, int]] = []
         if unit in self.units.fusions_of:
-            options, endings = self._track_regions(unit, options)
-        demands = self._track_weights(unit) if self.memory.pools else None
+            options, endings = self._track_regions(unit, options, beam)
+        demands = self._track_weights(unit) if self.memory.pools else {}
         keep = -1
         for shift, bits in self.retired:
             keep &= ~(((1 << bits) - 1) << shift)
@@ -175,169 +171,197 @@ class _Sweep:
         launch, closed = self.launch, ~(self.device_bits | self.region_bits)
         known_moves: dict[int, list[_Move]] = {}
         after: dict[int, _Entry] = {}
-        for state, (spent, trail, usage) in beam.items():
+        for spent, state, last, earlier, usage in beam:
             state |= arriving
-            moves = known_moves.get(state & watched)
+            trail, left = (last, earlier), state & closed
+            moves = known_moves.get(present := state & watched)
             if moves is None:
-                moves = known_moves[state & watched] = self._moves(state, options, reads)
+                moves = known_moves[present] = self._moves(present, options, reads)
             for device, cost, bits in moves:
-                if state >> device & 1:
+                if device == last:
                     total, new = spent + cost, state | bits
                 else:
-                    total, new = spent + cost + launch[device], state & closed | bits
-                for bit, change, rivals in endings:
-                    if new & bit:
-                        total, new = total + change, new & ~rivals
+                    total, new = spent + cost + launch[device], left | bits
+                if endings:
+                    for bit, change, rivals in endings:
+                        if new & bit:
+                            total, new = total + change, new & ~rivals
                 used = usage
-                if demands is not None and demands[device] is not None:
+                if device in demands:
                     charged = self._charge(unit, device, new, usage, demands[device])
                     if charged is None:
                         continue
                     new, used, rent = charged
                     total += rent
                 new &= keep
-                rival = after.get(new)
-                if rival is None or total < rival[0]:
-                    after[new] = total, (device, trail), used
+                if new not in after or total < after[new][0]:
+                    after[new] = total, new, device, trail, used
         self.region_bits &= keep
         self.penalty_bits &= keep
-        return self._prune(after)
+        return self._prune(sorted(after.values()))
 
-    def _prune(self, states: dict[int, _Entry]) -> dict[int, _Entry]:
+    def _prune(self, ranked: list[_Entry]) -> list[_Entry]:
         """Drop each state that the cheapest could overtake by paying for all that it lacks, then keep the
         cheapest few of each sort. Free memory has no such price, so levels of it turn the first rule off."""
-        if len(states) <= 1:
-            return states
+        if len(ranked) <= 1:
+            return ranked
         width, worth = self.strategy.width, self.worth
         apart = self.device_bits | self.level_bits | self.region_bits
         comparable = self.strategy.levels == 1
-        taken: dict[int, int] = {}
-        kept: dict[int, _Entry] = {}
-        ranked = sorted([(entry[0], state) for state, entry in states.items()])
-        least, leader = ranked[0]
-        for cost, state in ranked:
-            count = taken.get(state & apart, 0)
+        least, leader = ranked[0][:2]
+        absent, penalties = ~leader, leader & self.penalty_bits
+        taken = {leader & apart: 1}
+        kept = ranked[:1]
+        for entry in ranked[1:]:
+            state = entry[1]
+            count = taken.get(sort := state & apart, 0)
             if count == width:
                 continue
-            if comparable and leader != state and not leader & ~state & self.penalty_bits:
-                bound, lacking = least, state & ~leader
+            if comparable and state & penalties == penalties:
+                cost, bound, lacking = entry[0], least, state & absent
                 while lacking and bound <= cost:
                     bit = lacking.bit_length() - 1
                     bound += worth[bit]
                     lacking ^= 1 << bit
                 if bound <= cost:
                     continue
-            taken[state & apart] = count + 1
-            kept[state] = states[state]
+            taken[sort] = count + 1
+            kept.append(entry)
         return kept
 
     def _take_tensor_field(self, tensor: int) -> int:
-        nbytes = self.units.nbytes[tensor]
-        if nbytes not in self.copy_bounds:
-            download = max(link.cost(nbytes) for link in self.units.downloads)
-            self.copy_bounds[nbytes] = [download + link.cost(nbytes) for link in self.units.uploads]
-        shift = self.tensor_shift[tensor] = self.fields.take(self.spaces)
-        self.worth.update(enumerate(self.copy_bounds[nbytes], shift))
+        downloads, uploads = self.units.downloads[tensor], self.units.uploads[tensor]
+        shift, dearest = self.fields.take(self.spaces), max(downloads)
+        self.tensor_fields[tensor] = shift, downloads, uploads
+        for bit, upload in enumerate(uploads, shift):
+            self.worth[bit] = dearest + upload
         return shift
 
-    def _moves(self, state: int, options: list[_Move], reads: list[tuple[int, int]]) -> list[_Move]:
-        units = self.units
-        moves = options
-        for tensor, shift in reads:
+    def _moves(self, state: int, options: list[_Move], reads: list[_Field]) -> list[_Move]:
+        """The options with the copies that they need in this state."""
+        space_of, moves = self.units.space, options
+        for shift, downloads, uploads in reads:
             present = state >> shift & self.all_spaces
-            nbytes = units.nbytes[tensor]
-            download = 0.0 if present & 1 else units.downloads[present.bit_length() - 1].cost(nbytes)
+            download = 0.0 if present & 1 else downloads[present.bit_length() - 1]
             earlier, moves = moves, []
             for move in earlier:
-                space = units.space[move[0]]
+                device, cost, bits = move
+                space = space_of[device]
                 if not present >> space & 1:
-                    copy = download + units.uploads[space].cost(nbytes) if space else download
-                    move = move[0], move[1] + copy, move[2] | (1 | 1 << space) << shift
+                    move = device, cost + (download + uploads[space]), bits | (1 | 1 << space) << shift
                 moves.append(move)
         return moves
 
-    def _track_tensors(
-        self, unit: int, options: list[_Move]
-    ) -> tuple[list[_Move], list[tuple[int, int]], int]:
-        """The options with their writes, the fields of the tensors read, and the bits of new graph inputs."""
-        units, shifts, space = self.units, self.tensor_shift, self.units.space
-        reads: list[tuple[int, int]] = []
-        arriving = 0
+    def _track_tensors(self, unit: int) -> tuple[list[_Move], list[_Field], int, int]:
+        """The unit's options with their writes, the fields of the tensors read, all the bits of those
+        fields, and the bits of new graph inputs."""
+        units, tracked, unread = self.units, self.tensor_fields, self.unread
+        costs, space = units.costs[unit], units.space
+        reads: list[_Field] = []
+        watched = arriving = 0
+        if self.spaces == 1:
+            return [(device, costs[device], 1 << device) for device in units.choices[unit]], reads, 0, 0
         for tensor in units.reads[unit]:
-            untouched = self.unread[tensor] == len(units.readers[tensor])
-            if units.writer[tensor] < 0 and untouched and self.fields.has_room(self.spaces):
+            readers = len(units.readers[tensor])
+            if units.writer[tensor] < 0 and unread[tensor] == readers and self.fields.has_room(self.spaces):
                 shift = self._take_tensor_field(tensor)
                 arriving |= _holders(units.origin[tensor], units.wanted[tensor]) << shift
-            self.unread[tensor] -= 1
-            if tensor in shifts:
-                reads.append((tensor, shifts[tensor]))
-                if not self.unread[tensor]:
-                    self.retired.append((shifts.pop(tensor), self.spaces))
+            unread[tensor] -= 1
+            if field := tracked.get(tensor):
+                reads.append(field)
+                watched |= self.all_spaces << field[0]
+                if not unread[tensor]:
+                    self.retired.append((tracked.pop(tensor)[0], self.spaces))
                 continue
-            source, share = units.source(tensor, self.known), len(units.readers[tensor])
-            options = [
-                (device, cost + units.copy_cost(tensor, source, 1 << space[device]) / share, bits)
-                for device, cost, bits in options
-            ]
+            source = units.source(tensor, self.known)
+            shares = [units.copy_cost(tensor, source, 1 << each) / readers for each in range(self.spaces)]
+            costs = [cost + shares[space[device]] for device, cost in enumerate(costs)]
+        # The host's bit of each tracked tensor. Shifted by a space, these say that the tensors are there.
+        written = 0
+        delivered: list[tuple[int, int]] = []
         for tensor in units.writes[unit]:
             needed = units.wanted[tensor]
-            if self.unread[tensor] and self.fields.has_room(self.spaces):
+            if unread[tensor] and self.fields.has_room(self.spaces):
                 shift = self._take_tensor_field(tensor)
-                options = [
-                    (device, cost, bits | _holders(space[device], needed) << shift)
-                    for device, cost, bits in options
-                ]
+                written |= 1 << shift
+                if needed:
+                    delivered.append((needed, shift))
             else:
                 for reader in units.readers[tensor]:
                     needed |= 1 << space[self.known[reader]]
             if needed:
-                options = [
-                    (device, cost + units.copy_cost(tensor, space[device], needed), bits)
-                    for device, cost, bits in options
-                ]
-        return options, reads, arriving
+                copies = [units.copy_cost(tensor, each, needed) for each in range(self.spaces)]
+                costs = [cost + copies[space[device]] for device, cost in enumerate(costs)]
+        options = [
+            (device, costs[device], 1 << device | written << space[device]) for device in units.choices[unit]
+        ]
+        for needed, shift in delivered:
+            options = [
+                (device, cost, bits | _holders(space[device], needed) << shift)
+                for device, cost, bits in options
+            ]
+        return options, reads, watched, arriving
 
     def _track_regions(
-        self, unit: int, options: list[_Move]
+        self, unit: int, options: list[_Move], beam: list[_Entry]
     ) -> tuple[list[_Move], list[tuple[int, float, int]]]:
         """The options with the regions that they begin, and for each region that ends here its bit, its
         change of cost and the bits of the regions that it rules out."""
         fusions, shifts = self.units.fusions, self.region_shift
+        if len(shifts) >= _TRACKED_REGIONS:
+            self._forget_broken_regions(beam)
+        room = len(shifts) < _TRACKED_REGIONS
         begun = [0] * len(self.launch)
         ending: list[int] = []
         for index in self.units.fusions_of[unit]:
-            if self.unplaced[index] == len(fusions[index].units):
+            if room and self.unplaced[index] == len(fusions[index].units):
                 shifts[index] = self.fields.take(1)
                 begun[fusions[index].device] |= 1 << shifts[index]
                 self.region_bits |= 1 << shifts[index]
                 self.penalty_bits |= (fusions[index].change > 0) << shifts[index]
                 self.worth[shifts[index]] = max(-fusions[index].change, 0.0)
             self.unplaced[index] -= 1
-            if not self.unplaced[index]:
+            if not self.unplaced[index] and index in shifts:
                 ending.append(index)
         endings: list[tuple[int, float, int]] = []
         for index in reversed(ending):
-            members = fusions[index].units
-            shared = Counter(other for member in members for other in self.units.fusions_of[member])
             shift = shifts.pop(index)
-            crossing = (other for other, count in shared.items() if count < len(members) and other in shifts)
-            endings.append((1 << shift, fusions[index].change, sum(1 << shifts[other] for other in crossing)))
+            rivals = self._crossing(fusions[index].units) if shifts else 0
+            endings.append((1 << shift, fusions[index].change, rivals))
             self.retired.append((shift, 1))
         return [(device, cost, bits | begun[device]) for device, cost, bits in options], endings
 
-    def _track_weights(self, unit: int) -> list[Any]:
-        """For each device that could overflow, the unit's weights as pairs of a size and, for a weight that
+    def _crossing(self, members: Sequence[int]) -> int:
+        """The bits of the unfinished regions that hold some of these units but not all."""
+        shifts, fusions_of = self.region_shift, self.units.fusions_of
+        shared = [other for member in members for other in fusions_of[member] if other in shifts]
+        return sum(1 << shifts[other] for other in set(shared) if shared.count(other) < len(members))
+
+    def _forget_broken_regions(self, beam: list[_Entry]) -> None:
+        broken = self.region_bits
+        for entry in beam:
+            broken &= ~entry[1]
+        if not broken:
+            return
+        for index, shift in list(self.region_shift.items()):
+            if broken >> shift & 1:
+                self.fields.give_back(self.region_shift.pop(index), 1)
+        self.region_bits &= ~broken
+        self.penalty_bits &= ~broken
+
+    def _track_weights(self, unit: int) -> dict[int, list[tuple[int, int]]]:
+        """For each device that the unit could overflow, its weights as pairs of a size and, for a weight that
         other units use too, the bit that says that it is already there."""
         memory, devices = self.memory, len(self.launch)
-        demands: list[Any] = [[] if pool >= 0 else None for pool in memory.pool_of]
+        demands: dict[int, list[tuple[int, int]]] = {device: [] for device in self.limited}
         for name in memory.weights[unit]:
             self.unused[name] -= 1
             if self.unused[name] and name not in self.weight_shift and self.fields.has_room(devices):
                 self.weight_shift[name] = self.fields.take(devices)
                 self.worth.update(enumerate([math.inf] * devices, self.weight_shift[name]))
             shift = self.weight_shift.get(name)
-            for device, demand in enumerate(demands):
-                if demand is not None and (device, name) not in self.reserved:
+            for device, demand in demands.items():
+                if (device, name) not in self.reserved:
                     demand.append((memory.nbytes.get(name, 0), 0 if shift is None else 1 << shift + device))
             if shift is not None and not self.unused[name]:
                 self.retired.append((self.weight_shift.pop(name), devices))
@@ -356,7 +380,9 @@ class _Sweep:
                 added, state = added + nbytes, state | bit
         if not added and working <= largest:
             return state, usage, 0.0
-        used, largest = used + added, max(largest, working)
+        used += added
+        if working > largest:
+            largest = working
         if used + largest > self.limits[pool]:
             return None
         usage = (*usage[:pool], (used, largest), *usage[pool + 1 :])

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
+from operator import getitem
 
 from trivium.graph.errors import DataError
 from trivium.partitioner.ordering import contract, reverse
@@ -13,8 +15,6 @@ from trivium.partitioner.plan import Plan
 from trivium.partitioner.problem import Link, Problem, Task
 from trivium.partitioner.regions import RegionTimings
 from trivium.providers.interface import HOST
-
-_FREE = Link(0.0, math.inf)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,8 +53,8 @@ class Units:
         self.spaces = list(dict.fromkeys([*spaces, *problem.inputs.values(), *problem.outputs.values()]))
         self.space = [self.spaces.index(device.space) for device in problem.devices]
         self.launch = [problem.launch.get(device, 0.0) for device in self.ids]
-        self.uploads = [_FREE, *(link(problem, HOST, space) for space in self.spaces[1:])]
-        self.downloads = [_FREE, *(link(problem, space, HOST) for space in self.spaces[1:])]
+        self._up_links = [link(problem, HOST, space) for space in self.spaces[1:]]
+        self._down_links = [link(problem, space, HOST) for space in self.spaces[1:]]
         self.tasks = _tie(problem)
         self.count = len(self.tasks)
         self.unit_of = {task.name: unit for unit, tasks in enumerate(self.tasks) for task in tasks}
@@ -62,6 +62,8 @@ class Units:
             raise DataError("two tasks of the problem have the same name. Give each its own.")
         self.costs = [self._costs(tasks) for tasks in self.tasks]
         """By unit and device; infinite where the device cannot run the unit."""
+        self.choices = self._choices()
+        """The devices that can run each unit."""
         self._number_tensors()
         self.timings = RegionTimings(problem)
         self.fusions = [
@@ -73,11 +75,17 @@ class Units:
             for index, region in enumerate(self.timings.regions)
         ]
 
-    def _costs(self, tasks: Sequence[Task]) -> list[float]:
+    def _costs(self, tasks: Sequence[Task]) -> tuple[float, ...]:
         if len(tasks) == 1:
-            costs = tasks[0].costs
-            return [costs.get(device, math.inf) for device in self.ids]
-        return [sum(task.costs.get(device, math.inf) for task in tasks) for device in self.ids]
+            return tuple(map(tasks[0].costs.get, self.ids, repeat(math.inf)))
+        return tuple(sum(task.costs.get(device, math.inf) for task in tasks) for device in self.ids)
+
+    def _choices(self) -> list[tuple[int, ...]]:
+        every = tuple(range(len(self.ids)))
+        return [
+            tuple(device for device in every if costs[device] < math.inf) if math.inf in costs else every
+            for costs in self.costs
+        ]
 
     def _number_tensors(self) -> None:
         problem = self.problem
@@ -126,6 +134,21 @@ class Units:
                 found.setdefault(unit, []).append(index)
         return found
 
+    @cached_property
+    def downloads(self) -> list[tuple[float, ...]]:
+        """Seconds to copy each tensor from each space to the host."""
+        return self._seconds(self._down_links)
+
+    @cached_property
+    def uploads(self) -> list[tuple[float, ...]]:
+        """Seconds to copy each tensor from the host to each space."""
+        return self._seconds(self._up_links)
+
+    def _seconds(self, links: Sequence[Link]) -> list[tuple[float, ...]]:
+        return list(
+            zip(repeat(0.0, len(self.nbytes)), *(map(each.cost, self.nbytes) for each in links), strict=True)
+        )
+
     def names(self, units: Iterable[int]) -> list[str]:
         return [task.name for unit in units for task in self.tasks[unit]]
 
@@ -138,18 +161,17 @@ class Units:
         needed &= ~(1 << source)
         if not needed:
             return 0.0
-        nbytes = self.nbytes[tensor]
-        seconds = self.downloads[source].cost(nbytes) if source else 0.0
+        seconds, uploads = self.downloads[tensor][source], self.uploads[tensor]
         space = 0
         while needed := needed >> 1:
             space += 1
             if needed & 1:
-                seconds += self.uploads[space].cost(nbytes)
+                seconds += uploads[space]
         return seconds
 
     def placement_cost(self, placement: Sequence[int]) -> float:
         """Compute and copies: the part of the cost that grouping does not change."""
-        seconds = sum(costs[device] for costs, device in zip(self.costs, placement, strict=True))
+        seconds = sum(map(getitem, self.costs, placement))
         if len(self.spaces) == 1:
             return seconds
         spaces = [self.space[device] for device in placement]
@@ -191,7 +213,7 @@ def holds(layout: Layout, fusion: Fusion) -> bool:
     """Whether one subgraph on the region's device holds all of it."""
     subgraph = layout.subgraph
     own = subgraph[fusion.units[0]]
-    return layout.devices[own] == fusion.device and all(subgraph[unit] == own for unit in fusion.units)
+    return layout.devices[own] == fusion.device and {subgraph[unit] for unit in fusion.units} == {own}
 
 
 def compact(subgraph: Sequence[int], devices: Sequence[int]) -> Layout:
