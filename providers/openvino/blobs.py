@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
+import ctypes
 import io
 import logging
 from collections.abc import Mapping
@@ -18,10 +18,12 @@ logger = logging.getLogger(__name__)
 _KIND = "blobs"
 # Raise it when the same subgraph would now be converted differently, such as with other watched outputs.
 _VERSION = 1
-# A CPU blob holds the weights again, and importing it saves only the graph's transformations. On an EPYC
-# that paid once a compile took longer than this rate would need for the weights.
-_BYTES_A_SECOND = 100e6
-_LEAST_SECONDS = 0.1
+# A CPU blob holds the weights again. On an EPYC, importing one took a third as long as converting and
+# compiling, and reading it went at about this rate.
+_BYTES_A_SECOND = 1e9
+_LEAST_SECONDS = 0.03
+# A larger blob displaces much else from the cache, or does not fit, so it has to save far more.
+_LARGE_BYTES, _LARGE_PENALTY = 1e9, 10
 
 
 class Blobs:
@@ -34,19 +36,20 @@ class Blobs:
 
     def weigh(self, compile_seconds: float, weight_bytes: int) -> None:
         """Note what a compile cost. A model that was imported is never stored again."""
-        slow = compile_seconds > _LEAST_SECONDS + weight_bytes / _BYTES_A_SECOND
-        self._worthwhile = slow or self._device.kind != "cpu"
+        reading = weight_bytes / _BYTES_A_SECOND * (_LARGE_PENALTY if weight_bytes > _LARGE_BYTES else 1)
+        self._worthwhile = compile_seconds > _LEAST_SECONDS + reading or self._device.kind != "cpu"
 
-    def restore(self, store: Store, key: str) -> tuple[Any, np.ndarray | None]:
+    def restore(self, store: Store, key: str) -> tuple[Any, bytes | None]:
         """The compiled model, and the memory that must outlive it; or `None` twice."""
-        data = store.get(_KIND, self._key(key))
-        if data is None:
+        blob = store.get(_KIND, self._key(key))
+        if not blob:
             return None, None
-        # A tensor is imported without another copy, but only a writable array can be shared as one.
-        blob = np.frombuffer(data, np.uint8).copy()
-        del data
+        # Only a writable array can be shared as a tensor, though importing never writes: OpenVINO's own
+        # cache imports from a read-only mapping.
+        address = np.frombuffer(blob, np.uint8).ctypes.data
+        shared = np.asarray((ctypes.c_uint8 * len(blob)).from_address(address))
         try:
-            tensor = engine.load().Tensor(blob, True)
+            tensor = engine.load().Tensor(shared, True)
             return engine.core().import_model(tensor, engine.target(self._device), self._properties), blob
         except RuntimeError as error:
             logger.debug("compiling afresh, since a blob does not import: %s", engine.complaint(error))
@@ -64,5 +67,5 @@ class Blobs:
             store.put(_KIND, self._key(key), stream.getvalue())
 
     def _key(self, key: str) -> str:
-        identity = (_VERSION, key, self._device, engine.load().__version__, sorted(self._properties.items()))
-        return hashlib.sha256(repr(identity).encode()).hexdigest()
+        properties = sorted(self._properties.items())
+        return repr((_VERSION, key, self._device, engine.load().__version__, properties))
