@@ -23,6 +23,12 @@ _BUILT_IN = {
     "numpy": "trivium.providers.numpy:NumpyProvider",
 }
 
+_CPU_ENGINES = {
+    "onnxruntime:cpu": "trivium.providers.onnxruntime.engine",
+    "openvino:cpu": "trivium.providers.openvino.engine",
+}
+"""For each device that is there whenever its engine is, the module whose `load` imports that engine."""
+
 _lock = threading.RLock()
 _loaded: dict[str, Provider] = {}
 _registered: dict[str, Provider] = {}
@@ -69,6 +75,25 @@ def is_installed(name: str) -> bool:
     """Whether another process would get the same provider under this name."""
     with _lock:
         return name not in _registered and (name in _BUILT_IN or name in _plug_ins())
+
+
+def has_registered() -> bool:
+    """Whether this process has a provider that another would not get."""
+    return bool(_registered)
+
+
+def still_has(device: Device) -> bool:
+    """Whether a device that was found on this machine is surely still here. If not, `discover` can tell.
+
+    Discovery starts the driver of each accelerator, which a plan for the CPU need not wait for.
+    """
+    if device.id not in _CPU_ENGINES or device.provider in _registered:
+        return False
+    try:
+        return importlib.import_module(_CPU_ENGINES[device.id]).load().__version__ == device.engine_version
+    except (Exception, SystemExit):
+        logger.debug("the engine of %s no longer loads", device.id, exc_info=True)
+        return False
 
 
 @contextmanager

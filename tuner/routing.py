@@ -245,7 +245,9 @@ class Router:
         tuner = self.tuner
         if tuner.terms.options.plan is not None:
             self.outcome()
-        elif not (tuner.shape_inputs or runs_on_reference(tuner.terms, tuner.form({}, None))):
+        elif tuner.shape_inputs or tuner.remembered(Order([{}], False)) is not None:
+            return
+        elif not runs_on_reference(tuner.terms, tuner.form({}, None)):
             try:
                 self.outcome()
             except (DataError, ModelError) as error:
@@ -275,7 +277,7 @@ class Router:
         route = self._general_route(budget.share(share))
         # A first call whose plan for open shapes is known already must not wait on tuning.
         racing = budget.seconds > 0 and (chosen or not known) and tuner.terms.options.plan is None
-        if route is None or self._wants_fixed() or (racing and not self.is_settled(route)):
+        if route is None or self._wants_fixed() or (racing and (record or not self.is_settled(route))):
             if self._fix(signature, fixed, budget) is not route and route is not None and self._frugal:
                 self._general, self._general_order, route = None, general, None
                 return_memory(tuner.source)
@@ -286,7 +288,7 @@ class Router:
     def is_settled(self, route: Route) -> bool:
         """Whether it is too small to gain from any tuning."""
         terms = self.tuner.terms
-        return stays_put(terms) and is_tiny(terms, route.failover.active.instance)
+        return is_tiny(terms, route.failover.active.instance) and stays_put(terms)
 
     def _general_route(self, budget: Budget | None = None) -> Route | None:
         """The plan for any shapes, unless the caller insists on devices that need static ones."""
@@ -318,8 +320,7 @@ class Router:
         rival = None if general is None or self._wants_fixed() else general.failover.active
         if general is not None and general.failover.avoided:
             order = dataclasses.replace(order, avoid=frozenset(general.failover.avoided))
-        keep = rival is not None and not self.tuner.gains_from_fixing(order)
-        deployment = rival if rival and keep else self.tuner.deploy(order, budget, rival)
+        deployment = self.tuner.deploy(order, budget, rival)
         route = general if general is not None and deployment is rival else self._new_route(deployment)
         with self._lock:
             self._fixed[signature] = route

@@ -26,11 +26,19 @@ def check_model(saved: SavedPlan, source: Model) -> None:
 
 
 def restore(
-    saved: SavedPlan, instance: Instance, inventory: Inventory, homes: Sequence[Device] = ()
+    saved: SavedPlan,
+    instance: Instance,
+    inventory: Inventory,
+    homes: Sequence[Device] = (),
+    present: Sequence[Device] = (),
 ) -> tuple[Instance, Plan]:
-    """Boundaries and transfers are derived afresh, so that a plan edited by hand stays consistent."""
+    """Boundaries and transfers are derived afresh, so that a plan edited by hand stays consistent.
+
+    `present` are devices known to be here and allowed, which need not be looked for.
+    """
     instance = instance.rewritten(saved.rewrites)
-    devices = {each.device: _find(each.device, inventory) for each in saved.subgraphs}
+    known = {device.id: device for device in present}
+    devices = {s.device: known.get(s.device) or _find(s.device, inventory) for s in saved.subgraphs}
     groups = [(devices[each.device], each.settings, each.operations) for each in saved.subgraphs]
     listed = {name for _, _, names in groups for name in names}
     if not listed <= instance.model.by_name.keys():

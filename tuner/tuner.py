@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -90,13 +91,7 @@ class Tuner:
         return bool(self.open_inputs or self.shape_inputs)
 
     def instance(self, order: Order) -> Instance:
-        feed = order.feeds[0]
-        sizes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
-        values = {name: feed[name].copy() for name in self.shape_inputs} if order.fixed else {}
-        residence = Residence(
-            tuple((name, home.space) for name, home in order.input_homes.items() if name not in values),
-            tuple((name, home.space) for name, home in order.output_homes.items()),
-        )
+        sizes, values, residence = self._particulars(order)
         return dataclasses.replace(self.form(sizes, values if order.fixed else None), residence=residence)
 
     def form(self, sizes: Shapes, values: Mapping[str, np.ndarray] | None) -> Instance:
@@ -109,17 +104,22 @@ class Tuner:
 
     def deploy(self, order: Order, budget: Budget, incumbent: Deployment | None = None) -> Deployment:
         """The best plan for the order. `incumbent` is a plan for open shapes, which it must beat."""
-        instance = self.instance(order)
         if self.fits_saved_plan(order):
-            return self._install(order, *self._restore(instance, order.homes), verify=True)
-        key = self.key(order, instance)
+            return self._install(order, *self._restore(self.instance(order), order.homes), verify=True)
+        key = self.key(order)
         record = None if key is None else recall.read(self.terms.store, key)
         if record is not None and record.budget >= min(budget.seconds, self.terms.options.budget):
             if record.plan is None and incumbent is not None:
                 return incumbent
-            if deployment := self._revive(order, instance, key, record):
+            if deployment := self._revive(order, key, record):
                 return deployment
-        return self._search(order, instance, budget, incumbent, key)
+        if incumbent is not None and not self.gains_from_fixing(order):
+            if key is not None:
+                # Finding that out took a fold and every engine's import, which the next process is spared.
+                evidence = Evidence(origin="fixed shapes gain nothing", tolerance=self.terms.tolerance)
+                recall.write(self.terms.store, key, recall.Record(None, evidence, sys.float_info.max, ""))
+            return incumbent
+        return self._search(order, self.instance(order), budget, incumbent, key)
 
     def gains_from_fixing(self, order: Order) -> bool:
         """Not where some shapes depend on data anyway, unless a static part could go to an accelerator."""
@@ -129,7 +129,7 @@ class Tuner:
 
     def remembered(self, order: Order) -> recall.Record | None:
         """The cache's entry for the order, if it was tuned with at least this budget."""
-        key = self.key(order, self.instance(order))
+        key = self.key(order)
         record = None if key is None else recall.read(self.terms.store, key)
         return record if record is not None and record.budget >= self.terms.options.budget else None
 
@@ -162,6 +162,17 @@ class Tuner:
         reference = Reference(self.terms.inventory, compiler, self.terms.settings)
         return Verifier(self.source, feeds, self.terms.tolerance, reference, compiler)
 
+    def _particulars(self, order: Order) -> tuple[Shapes, dict[str, np.ndarray], Residence]:
+        """The sizes, the values that become constants, and where the other inputs and the outputs live."""
+        feed = order.feeds[0]
+        sizes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
+        values = {name: feed[name].copy() for name in self.shape_inputs} if order.fixed else {}
+        residence = Residence(
+            tuple((name, home.space) for name, home in order.input_homes.items() if name not in values),
+            tuple((name, home.space) for name, home in order.output_homes.items()),
+        )
+        return sizes, values, residence
+
     def _search(
         self, order: Order, instance: Instance, budget: Budget, incumbent: Deployment | None, key: str | None
     ) -> Deployment:
@@ -184,15 +195,14 @@ class Tuner:
             return_memory(self.source)
         return deployment
 
-    def _revive(
-        self, order: Order, instance: Instance, key: str | None, record: recall.Record
-    ) -> Deployment | None:
+    def _revive(self, order: Order, key: str | None, record: recall.Record) -> Deployment | None:
         if record.plan is None or key is None:
             return None
+        instance = self.instance(order)
         try:
-            instance, plan = saved.restore(
-                plan_file.loads(record.plan), instance, self.terms.inventory, order.homes
-            )
+            given = plan_file.loads(record.plan)
+            present = [device for device in given.devices if registry.still_has(device)]
+            instance, plan = saved.restore(given, instance, self.terms.inventory, order.homes, present)
             unseen = order.chosen and recall.digest(order.feeds) != record.samples
             deployment = self._install(order, instance, plan, record.evidence, verify=unseen)
         except (DataError, DeviceError, UnsupportedError) as error:
@@ -232,21 +242,33 @@ class Tuner:
             return_memory(self.source)
         return Deployment(instance, program, evidence)
 
-    def key(self, order: Order, instance: Instance) -> str | None:
-        """All that the best plan depends on, or `None` where it is not worth remembering."""
+    def key(self, order: Order, instance: Instance | None = None) -> str | None:
+        """All that the best plan depends on, or `None` where it is not worth remembering.
+
+        `instance` is the order's by default, and is then folded only if the model is small.
+        """
         terms = self.terms
         inventory, options = terms.inventory, terms.options
-        unfit = order.avoid or options.profile or options.plan or self.source.custom_operators
-        small = len(instance.model.operations) <= _FEW_OPERATIONS
-        if unfit or (small and stays_put(terms) and is_tiny(terms, instance)):
+        if order.avoid or options.profile or options.plan or self.source.custom_operators:
             return None
-        machine = environment_key()
-        if machine is None or not all(map(registry.is_installed, registry.provider_names())):
+        small = len(self.general.operations) <= _FEW_OPERATIONS
+        # In this order, since finding the reference imports its engine.
+        if small and is_tiny(terms, instance or self.instance(order)) and stays_put(terms):
+            return None
+        machine = self._environment
+        if machine is None or registry.has_registered():
             machine = [device_key(device, None) for device in inventory.allowed]
+        if instance is None:
+            fixed, (sizes, values, residence) = order.fixed and self.is_open, self._particulars(order)
+        else:
+            fixed, sizes, values = instance.fixed, instance.sizes, instance.values
+            residence = instance.residence
         # A plan for open shapes that was tuned on a first call serves first calls of any other shape.
-        sizes = instance.sizes if instance.fixed or order.chosen else None
-        values = {name: value.tolist() for name, value in instance.values.items()}
+        sizes = sizes if fixed or order.chosen else None
+        listed = {name: value.tolist() for name, value in values.items()}
         asked = terms.tolerance, options.tolerance, dict(options.pin), inventory.options
-        return repr(
-            (fingerprint(self.source), machine, asked, instance.fixed, sizes, values, instance.residence)
-        )
+        return repr((fingerprint(self.source), machine, asked, fixed, sizes, listed, residence))
+
+    @cached_property
+    def _environment(self) -> str | None:
+        return environment_key()

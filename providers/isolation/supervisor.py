@@ -17,8 +17,6 @@ from collections import deque
 from concurrent.futures import Future
 from typing import Any
 
-import psutil
-
 from trivium.graph.model import Model
 from trivium.providers import registry
 from trivium.providers.interface import Device, Effort, Settings
@@ -167,6 +165,8 @@ class _Worker:
             process = self._process
         if process is not None and process.poll() is None:
             # A virtual environment's python.exe is only a launcher, and drivers start compilers.
+            import psutil
+
             with contextlib.suppress(psutil.NoSuchProcess):
                 for child in psutil.Process(process.pid).children(recursive=True):
                     with contextlib.suppress(psutil.NoSuchProcess):
