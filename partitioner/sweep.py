@@ -19,6 +19,8 @@ from trivium.partitioner.units import Layout, Units
 
 _TRACKED_BITS = 256
 """Beyond this, tensors are priced against the known plan instead, so that a step's time stays bounded."""
+_WEIGHT_BITS = 4096
+"""Beyond this, a shared weight counts against memory at each use, which is safe but wastes room."""
 _TRACKED_REGIONS = 32
 """Each unfinished region keeps states apart, so one that begins among this many is left to the regrouping."""
 
@@ -56,8 +58,8 @@ def sweep(
 class _Fields:
     """Lends out equal runs of bits above those that are already in use."""
 
-    def __init__(self, start: int) -> None:
-        self.end = start
+    def __init__(self, start: int, limit: int) -> None:
+        self.end, self._limit = start, limit
         self._free: dict[int, list[int]] = {}
 
     def take(self, bits: int) -> int:
@@ -70,7 +72,7 @@ class _Fields:
         self._free.setdefault(bits, []).append(shift)
 
     def has_room(self, bits: int) -> bool:
-        return self.end < _TRACKED_BITS or bool(self._free.get(bits))
+        return self.end < self._limit or bool(self._free.get(bits))
 
 
 class _Sweep:
@@ -82,7 +84,13 @@ class _Sweep:
         self.device_bits = (1 << devices) - 1
         self.level_shift = devices
         self.level_bits = ((1 << strategy.levels.bit_length()) - 1) << devices
-        self.fields = _Fields(devices + strategy.levels.bit_length())
+        self.limited = [device for pool in memory.pools for device in pool.devices]
+        start = devices + strategy.levels.bit_length()
+        shared = sum(count > 1 for count in memory.users.values()) if self.limited else 0
+        weight_bits = len(self.limited) * min(shared, _WEIGHT_BITS // (len(self.limited) or 1))
+        self.weight_fields = _Fields(start, start + weight_bits)
+        self.fields = _Fields(start + weight_bits, _TRACKED_BITS + weight_bits)
+        """For tensors and regions."""
         self.spaces = len(units.spaces)
         self.all_spaces = (1 << self.spaces) - 1
         self.launch = [seconds * strategy.launch_share for seconds in units.launch]
@@ -95,11 +103,10 @@ class _Sweep:
         self.unplaced = [len(fusion.units) for fusion in units.fusions]
         self.weight_shift: dict[str, int] = {}
         self.unused = Counter(memory.users)
-        self.retired: list[tuple[int, int]] = []
+        self.retired: list[tuple[_Fields, int, int]] = []
         """Fields that the current unit is the last to need."""
         self.reserved: set[tuple[int, str]] = set()
         self.limits = [pool.limit for pool in memory.pools]
-        self.limited = [device for pool in memory.pools for device in pool.devices]
 
     def run(self) -> Layout | None:
         beam: list[_Entry] = [(0.0, 0, -1, None, self._reserve())]
@@ -163,9 +170,9 @@ class _Sweep:
             options, endings = self._track_regions(unit, options, beam)
         demands = self._track_weights(unit) if self.memory.pools else {}
         keep = -1
-        for shift, bits in self.retired:
+        for fields, shift, bits in self.retired:
             keep &= ~(((1 << bits) - 1) << shift)
-            self.fields.give_back(shift, bits)
+            fields.give_back(shift, bits)
         self.retired.clear()
 
         launch, closed = self.launch, ~(self.device_bits | self.region_bits)
@@ -271,7 +278,7 @@ class _Sweep:
                 reads.append(field)
                 watched |= self.all_spaces << field[0]
                 if not unread[tensor]:
-                    self.retired.append((tracked.pop(tensor)[0], self.spaces))
+                    self.retired.append((self.fields, tracked.pop(tensor)[0], self.spaces))
                 continue
             source = units.source(tensor, self.known)
             shares = [units.copy_cost(tensor, source, 1 << each) / readers for each in range(self.spaces)]
@@ -328,7 +335,7 @@ class _Sweep:
             shift = shifts.pop(index)
             rivals = self._crossing(fusions[index].units) if shifts else 0
             endings.append((1 << shift, fusions[index].change, rivals))
-            self.retired.append((shift, 1))
+            self.retired.append((self.fields, shift, 1))
         return [(device, cost, bits | begun[device]) for device, cost, bits in options], endings
 
     def _crossing(self, members: Sequence[int]) -> int:
@@ -352,19 +359,19 @@ class _Sweep:
     def _track_weights(self, unit: int) -> dict[int, list[tuple[int, int]]]:
         """For each device that the unit could overflow, its weights as pairs of a size and, for a weight that
         other units use too, the bit that says that it is already there."""
-        memory, devices = self.memory, len(self.launch)
+        memory, fields, devices = self.memory, self.weight_fields, len(self.limited)
         demands: dict[int, list[tuple[int, int]]] = {device: [] for device in self.limited}
         for name in memory.weights[unit]:
             self.unused[name] -= 1
-            if self.unused[name] and name not in self.weight_shift and self.fields.has_room(devices):
-                self.weight_shift[name] = self.fields.take(devices)
+            if self.unused[name] and name not in self.weight_shift and fields.has_room(devices):
+                self.weight_shift[name] = fields.take(devices)
                 self.worth.update(enumerate([math.inf] * devices, self.weight_shift[name]))
             shift = self.weight_shift.get(name)
-            for device, demand in demands.items():
+            for place, (device, demand) in enumerate(demands.items()):
                 if (device, name) not in self.reserved:
-                    demand.append((memory.nbytes.get(name, 0), 0 if shift is None else 1 << shift + device))
+                    demand.append((memory.nbytes.get(name, 0), 0 if shift is None else 1 << shift + place))
             if shift is not None and not self.unused[name]:
-                self.retired.append((self.weight_shift.pop(name), devices))
+                self.retired.append((fields, self.weight_shift.pop(name), devices))
         return demands
 
     def _charge(

@@ -137,6 +137,18 @@ def test_a_shared_weight_counts_once():
     assert pieces(problem) == [("gpu", "a b"), ("cpu", "c")]
 
 
+def test_hundreds_of_shared_weights_each_count_once():
+    """Two passes over 300 layers, of which the GPU holds the better half."""
+    tasks = [
+        task(f"l{n}", f"l{n - 1}" if n else "x", f"w{n % 300}", cpu=2 if n % 300 < 150 else 9, gpu=1)
+        for n in range(600)
+    ]
+    nbytes = {f"w{n}": 100 for n in range(300)}
+    plan = planned(problem_of(*tasks, devices=(replace(GPU, memory=15_002), CPU), nbytes=nbytes))
+    on_gpu = [name for name, device in plan.placement.items() if device.id == "gpu"]
+    assert on_gpu == [f"l{n}" for n in range(600) if n % 300 >= 150]
+
+
 def test_precisions_of_one_engine_share_its_memory_and_need_no_copies():
     full, half = replace(GPU, memory=250), replace(GPU, id="half", memory=250)
     tasks = (
