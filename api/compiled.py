@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 
 from trivium import progress
-from trivium.graph.errors import DataError, DeviceError
+from trivium.graph.errors import DataError
 from trivium.graph.load import promote
 from trivium.graph.model import Model, ValueType
 from trivium.inputs import Inputs
 from trivium.partitioner import plan_file
 from trivium.partitioner.plan import Plan
 from trivium.providers.interface import Store
+from trivium.scheduler.exhaustion import out_of_memory
 from trivium.tuner.budget import Budget
 from trivium.tuner.evidence import Outcome
 from trivium.tuner.inventory import Inventory
@@ -34,11 +35,6 @@ if TYPE_CHECKING:
     from trivium.tuner.throughput import Throughput
 
 _MOST_OVERRIDES = 8
-
-
-def out_of_memory(error: MemoryError) -> DeviceError:
-    cause = f" ({error})" if str(error) else ""
-    return DeviceError(f"the process ran out of memory{cause}. Free some, or use smaller inputs.")
 
 
 class Graph:
@@ -78,8 +74,8 @@ class Graph:
         """
         if self._overridable and isinstance(inputs, Mapping) and not self._overridable.isdisjoint(inputs):
             return self._overriding(self._overridable.intersection(inputs)).run(inputs)
-        if self._throughput is not None:
-            self._throughput.latest = None
+        if (throughput := self._throughput) is not None:
+            throughput.latest = None
         try:
             outputs = self._router.run(self._inputs.check(inputs))
         except MemoryError as error:
@@ -224,13 +220,16 @@ class Graph:
 
     def _submit(self, inputs: Mapping[str, Any], coming: int | None = None) -> Future[dict[str, Any]]:
         throughput, names = self._serving(), self._output_names
-        if not self._takes_replicas(inputs):
-            given = self._overridable.intersection(inputs) if isinstance(inputs, Mapping) else ()
-            own = copy.deepcopy(self._feed(inputs) | {name: inputs[name] for name in given})
-            return throughput.submit_call(lambda: self.run(own))
-        return throughput.submit(
-            self._inputs.check(inputs), lambda outputs: dict(zip(names, outputs, strict=True)), coming
-        )
+        try:
+            if not self._takes_replicas(inputs):
+                given = self._overridable.intersection(inputs) if isinstance(inputs, Mapping) else ()
+                own = copy.deepcopy(self._feed(inputs) | {name: inputs[name] for name in given})
+                return throughput.submit_call(lambda: self.run(own))
+            return throughput.submit(
+                self._inputs.check(inputs), lambda outputs: dict(zip(names, outputs, strict=True)), coming
+            )
+        except MemoryError as error:
+            raise out_of_memory(error) from error
 
     def _takes_replicas(self, inputs: Mapping[str, Any]) -> bool:
         """Whether the request needs nothing but the router's plans."""

@@ -36,14 +36,19 @@ class Background:
         def work() -> None:
             try:
                 job()
-            except TriviumError as error:
+            except (TriviumError, MemoryError) as error:
                 logger.info("gave up %s: %s", purpose, error)
             finally:
                 _threads.discard(thread)
                 self._busy.release()
 
         thread = threading.Thread(target=work, name=f"trivium: {purpose}", daemon=True)
-        thread.start()
+        try:
+            thread.start()
+        except RuntimeError as error:
+            self._busy.release()
+            logger.info("put off %s: %s", purpose, error)
+            return
         self._thread = thread
         if thread.is_alive():
             _threads.add(thread)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import os
+import sys
 import threading
 import time
 import weakref
@@ -15,6 +17,7 @@ from typing import Any
 
 from trivium.graph.errors import DataError
 from trivium.scheduler.background import exiting
+from trivium.scheduler.exhaustion import out_of_memory, out_of_threads
 from trivium.scheduler.replicas import Load, Replica, Team
 
 _IDLE_SECONDS = 1.0
@@ -52,12 +55,8 @@ class Dispatcher:
 
     def __init__(self, load: Load = MACHINE) -> None:
         self.load = load
-        self._waiting: deque[Request] = deque()
-        self._assigned = 0
-        self._stations: dict[Replica, _Station] = {}
-        self._threads: list[threading.Thread] = []
-        self._paused = self._closed = False
-        self._drained = threading.Condition(_lock)
+        self._closed = False
+        self._start_afresh()
         with _lock:
             _dispatchers.add(self)
 
@@ -99,11 +98,18 @@ class Dispatcher:
                     self._release(dropped[-1])
             self._wake_all()
         for request in dropped:
-            if request.future.set_running_or_notify_cancel():
-                request.future.set_exception(_closed_error())
+            _fail(request, _closed_error())
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join()
+
+    def _start_afresh(self) -> None:
+        self._waiting: deque[Request] = deque()
+        self._assigned = 0
+        self._stations: dict[Replica, _Station] = {}
+        self._threads: list[threading.Thread] = []
+        self._paused = False
+        self._drained = threading.Condition(_lock)
 
     def _assign(self) -> None:
         while self._waiting:
@@ -117,7 +123,14 @@ class Dispatcher:
             replica = self.load.soonest(team)
             station = self._stations.get(replica) or self._stations.setdefault(replica, _Station())
             if station.threads < min(replica.width, station.running + len(station.queue) + 1):
-                self._hire(replica, station)
+                try:
+                    self._hire(replica, station)
+                except RuntimeError as error:
+                    # One thread is enough to work the queue off. With none, the request would wait for ever.
+                    if not station.threads:
+                        del self._stations[replica]
+                        _fail(self._waiting.popleft(), out_of_threads(error))
+                        continue
             request.claims = [(name, share * replica.pace) for name, share in replica.shares.items()]
             for name, seconds in request.claims:
                 self.load.hardware[name].owe(1, seconds)
@@ -182,9 +195,16 @@ class Dispatcher:
             if failure is not None:
                 raise failure
             request.future.set_result(request.finish(outputs, seconds))
+        except MemoryError as error:
+            request.future.set_exception(out_of_memory(error))
         except BaseException as error:
             request.future.set_exception(error)
         return True
+
+
+def _fail(request: Request, error: Exception) -> None:
+    if request.future.set_running_or_notify_cancel():
+        request.future.set_exception(error)
 
 
 def _closed_error() -> DataError:
@@ -199,3 +219,16 @@ def _finish() -> None:
         dispatchers = list(_dispatchers)
     for dispatcher in dispatchers:
         dispatcher.close()
+
+
+def _in_child() -> None:
+    """The threads stay with the parent, and so do their requests. One of them may have held the lock."""
+    global _lock
+    _lock = threading.RLock()
+    MACHINE.hardware.clear()
+    for dispatcher in _dispatchers:
+        dispatcher._start_afresh()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_in_child)

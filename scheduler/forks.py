@@ -15,11 +15,12 @@ from trivium.scheduler import background
 CAUSE = "it was opened before this process forked. Compile after the fork, or start processes with 'spawn'."
 
 
-class _Program(Protocol):
+class _Owner(Protocol):
     def disown(self, devices: frozenset[str]) -> None: ...
 
 
-programs: weakref.WeakSet[_Program] = weakref.WeakSet()
+owners: weakref.WeakSet[_Owner] = weakref.WeakSet()
+"""Whatever holds engines, and must let go of some in a child."""
 _opened: set[str] = set()
 _inherited: set[str] = set()
 
@@ -34,10 +35,10 @@ def claim(device: Device) -> None:
 
 def _in_child() -> None:
     _inherited.update(_opened)
-    for program in programs:
+    for owner in owners:
         # Freeing an engine's objects, even at exit, would wait for threads that are not here.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(program))))
-        program.disown(frozenset(_inherited))
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(owner))))
+        owner.disown(frozenset(_inherited))
 
 
 if sys.platform != "win32":

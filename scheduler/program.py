@@ -33,7 +33,7 @@ class Program:
         self._vacancies = threading.BoundedSemaphore(MOST_FRAMES)
         self._shared = None if memories or plan.overlap else self._idle[0]
         self._lost: frozenset[str] = frozenset()
-        forks.programs.add(self)
+        forks.owners.add(self)
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """Map the model's inputs to its outputs, by position, on the host whatever the residence."""

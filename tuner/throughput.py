@@ -16,6 +16,7 @@ import numpy as np
 
 from trivium.graph.errors import TriviumError
 from trivium.partitioner.plan import Plan
+from trivium.scheduler import forks
 from trivium.scheduler.background import Background
 from trivium.scheduler.dispatcher import Dispatcher, Request
 from trivium.scheduler.replicas import Replica, Team
@@ -68,6 +69,7 @@ class Throughput:
         self._served = self._spent = self._longest_search = 0.0
         self._coming = 0
         self._alone = False
+        forks.owners.add(self)
 
     @property
     def is_tuned(self) -> bool:
@@ -115,7 +117,7 @@ class Throughput:
         options = self._router.tuner.terms.options
         why = "it has not had enough work to repay tuning for throughput"
         if not self._tunes or options.budget == 0:
-            why = "budget=0, a saved plan or a profile rules out measuring anything else"
+            why = "budget=0, a saved plan, a profile or a fork rules out measuring anything else"
         return [f"map runs this plan, {self._plain.width} requests at a time: {why}."]
 
     def close(self) -> None:
@@ -124,6 +126,12 @@ class Throughput:
         self.background.wait()
         self._search = self.latest = self.reported = None
         self._lineups.clear()
+
+    def disown(self, devices: frozenset[str]) -> None:
+        """After a fork: keep to `run`'s plan, since an engine set up for throughput waits on its threads."""
+        self._tunes, self._lineups, self._lock = False, {}, threading.Lock()
+        self._search = self.latest = self.reported = None
+        self.background = Background()
 
     def _is_brief(self) -> bool:
         plain = self._plain
@@ -209,7 +217,7 @@ class Throughput:
         (search, steps), start, ended = self._search, time.perf_counter(), True
         try:
             ended = next(steps, True) is True
-        except TriviumError as error:
+        except (TriviumError, MemoryError) as error:
             logger.info("gave up tuning for throughput: %s", error)
             if self.reported is not None:
                 self.reported.origin = f"tuning was given up: {error}"

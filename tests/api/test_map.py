@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import multiprocessing
 import subprocess
 import sys
 import threading
@@ -61,6 +62,32 @@ def test_bad_inputs_and_rejected_values_reach_only_their_own_request():
     with pytest.raises(trivium.DataError, match="'i' is missing"):
         next(results)
     assert next(results)["y"].shape == (2,)
+
+
+@pytest.mark.parametrize("place", ["trivium.inputs.Inputs.check", "trivium.scheduler.program.Program.run"])
+def test_lack_of_memory_is_a_device_error(graph, monkeypatch, place):
+    def fail(*arguments):
+        raise MemoryError
+
+    monkeypatch.setattr(place, fail)
+    with pytest.raises(trivium.DeviceError, match="ran out of memory"):
+        next(graph.map([request(0)]))
+    with pytest.raises(trivium.DeviceError, match="ran out of memory"):
+        asyncio.run(graph.run_async(request(0)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there do programs fork by default")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_maps_although_the_threads_stay_with_the_parent(graph):
+    def check():
+        results = asyncio.run(asyncio.wait_for(graph.run_async(request(0)), 30))
+        assert_answers([results, *graph.map([request(0)] * 8)], [graph.run(request(0))] * 9)
+
+    check()
+    child = multiprocessing.get_context("fork").Process(target=check, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
 
 
 def test_initialisers_may_be_overridden_by_some_requests():

@@ -6,9 +6,10 @@ from contextlib import closing
 
 import pytest
 
-from trivium import DataError
+from trivium import DataError, DeviceError
 from trivium.partitioner.plan import Plan, Subgraph
 from trivium.providers.interface import Device
+from trivium.scheduler.background import Background
 from trivium.scheduler.dispatcher import Dispatcher, Request
 from trivium.scheduler.replicas import Load, Replica, Team
 
@@ -83,6 +84,25 @@ def test_cancelled_requests_do_not_run(gate):
         futures[-1].result()
     assert ran == [0, 3, 5]
     assert load.hardware["a"].requests == 0
+
+
+def test_nothing_hangs_when_the_process_may_start_no_more_threads(gate, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    staffed, unstaffed = replica("a", "a", 1, gate), replica("b", "b", 1, gate)
+    staffed.width = 3
+    with closing(Dispatcher(Load())) as dispatcher:
+        futures = submit(dispatcher, [staffed], 1)
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        futures += submit(dispatcher, [staffed], 8)
+        (refused,) = submit(dispatcher, [unstaffed], 1)
+        gate.set()
+        assert [future.result(10) for future in futures] == ["a"] * 9
+        assert isinstance(refused.exception(10), DeviceError)
+    background = Background()
+    background.start("nothing", print)
+    assert not background.is_busy
 
 
 def test_a_pause_holds_requests_back_and_closing_fails_them(gate):
