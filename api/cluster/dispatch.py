@@ -56,10 +56,15 @@ class Lane:
             results.append(result)
         # A result on a dead node is awaited until Ray gives the node up, which the heartbeat notices sooner.
         arrival = asyncio.ensure_future(_receive_all(results))
+        endings = [arrival, *(member.lost for member in self.members)]
         try:
-            await asyncio.wait([arrival, *(m.lost for m in self.members)], return_when="FIRST_COMPLETED")
+            await asyncio.wait(endings, return_when="FIRST_COMPLETED")
             if not arrival.done():
                 raise Lost("its worker stopped answering")
+        except asyncio.CancelledError:
+            # The workers compute it anyway. If it gave up its place, abandoned work would pile up on them.
+            await asyncio.wait(endings, return_when="FIRST_COMPLETED")
+            raise
         finally:
             arrival.cancel()
         parts = arrival.result()

@@ -22,6 +22,7 @@ from trivium.graph.model import Model, ValueType
 from trivium.inputs import Inputs
 from trivium.providers.interface import KINDS
 from trivium.reports import wording
+from trivium.scheduler.exhaustion import out_of_memory
 from trivium.scheduler.ordered import Ordered
 
 if TYPE_CHECKING:
@@ -249,11 +250,17 @@ class DistributedGraph:
             overridden = {name: type for name, type in self._overridable.items() if name in inputs}
             checker = Inputs({**checker.types, **overridden})
         # The caller may reuse its buffers before the request is sent, or sent again.
-        feed = dict(zip(checker.types, map(_own, checker.check(inputs)), strict=True))
+        try:
+            feed = dict(zip(checker.types, map(_own, checker.check(inputs)), strict=True))
+        except MemoryError as error:
+            raise out_of_memory(error) from error
 
         async def answer() -> dict[str, Any]:
-            outputs = await layout.answer(feed)
-            return {name: _own(outputs[name]) for name in self._outputs}
+            try:
+                outputs = await layout.answer(feed)
+                return {name: _own(outputs[name]) for name in self._outputs}
+            except MemoryError as error:
+                raise out_of_memory(error) from error
 
         return self._fleet.start(answer)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import os
 import threading
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
@@ -24,7 +25,7 @@ class Fleet:
     def __init__(self) -> None:
         self.members: list[Member] = []
         self._ending: TriviumError | None = None
-        self._lock = threading.RLock()
+        self._lock, self._pid = threading.RLock(), os.getpid()
         self._loop = asyncio.new_event_loop()
         self._stop = asyncio.Event()
         self._thread = threading.Thread(target=self._serve, name="trivium-fleet", daemon=True)
@@ -38,6 +39,10 @@ class Fleet:
 
     def start(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
         """Run a coroutine on the loop. Safe from any thread."""
+        if os.getpid() != self._pid:
+            raise DeviceError(
+                "a distributed graph cannot be used after a fork. Use it in the parent process."
+            )
         with self._lock:
             self._check_open()
             return asyncio.run_coroutine_threadsafe(self._guarded(work), self._loop)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, ObjectStoreFullError, OutOfDiskError, RayError, RayTaskError
 
 from trivium.cluster.demand import Demand
 from trivium.cluster.runtime import session
@@ -64,7 +64,10 @@ class Member:
         """Start a call, and return its handle or handles. `options` are Ray's."""
         self._check_session()
         bound = getattr(self._actor, method)
-        return (bound.options(**options) if options else bound).remote(*arguments)
+        try:
+            return (bound.options(**options) if options else bound).remote(*arguments)
+        except (ObjectStoreFullError, OutOfDiskError) as error:
+            raise DeviceError(f"the inputs do not fit in this node's object store: {error}") from error
 
     async def ask(self, method: str, *arguments: Any) -> Any:
         """A quick call, which does not wait behind requests."""
