@@ -6,6 +6,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -48,6 +49,8 @@ class Batcher:
     def __init__(self, graph: Runnable, max_rows: int, tolerance: float, parallel: int = 1) -> None:
         """`parallel` runs may be under way at once."""
         self._graph, self._max_rows, self._tolerance, self._parallel = graph, max_rows, tolerance, parallel
+        # The loop's own pool has only a few threads on a small machine, however many workers a cluster has.
+        self._threads = ThreadPoolExecutor(parallel, "trivium: batch")
         self._inputs = Inputs(graph.inputs)
         self._waiting: deque[_Request] = deque()
         self._running: set[asyncio.Task[None]] = set()
@@ -99,7 +102,11 @@ class Batcher:
         return batch
 
     async def _serve(self, batch: Sequence[_Request]) -> None:
-        for request, answer in zip(batch, await asyncio.to_thread(self._answers, batch), strict=True):
+        try:
+            answers = await asyncio.get_running_loop().run_in_executor(self._threads, self._answers, batch)
+        except Exception as error:  # It is raised to the clients, which would otherwise wait for ever.
+            answers = [error] * len(batch)
+        for request, answer in zip(batch, answers, strict=True):
             if request.answer.done():
                 continue
             if isinstance(answer, Exception):
@@ -127,9 +134,11 @@ class Batcher:
 
     def _run_merged(self, batch: Sequence[_Request]) -> list[_Values] | None:
         """Each request's rows of one run, or `None` if they must run alone."""
-        outputs = self._run({name: np.concatenate([r.feed[name] for r in batch]) for name in batch[0].feed})
-        if isinstance(outputs, Exception):
-            logger.info("a batch failed, so its requests run alone: %s", outputs)
+        try:
+            feed = {name: np.concatenate([each.feed[name] for each in batch]) for name in batch[0].feed}
+            outputs = self._graph.run(feed)
+        except Exception as error:  # Whichever request caused it meets it again alone.
+            logger.info("a batch failed, so its requests run alone: %s", error)
             return None
         ends = np.cumsum([request.rows for request in batch])
         for name, value in outputs.items():

@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from trivium.graph.errors import DataError, DeviceError, TriviumError, UnsupportedError
 from trivium.graph.model import Model, ValueType
+from trivium.scheduler.exhaustion import out_of_memory
 from trivium.serving import messages
 
 logger = logging.getLogger(__name__)
@@ -87,6 +88,8 @@ class Endpoint:
             return _json(
                 {"error": str(error)}, next(code for kind, code in _STATUS if isinstance(error, kind))
             )
+        except MemoryError as error:
+            return _json({"error": str(out_of_memory(error))}, 503)
         except Exception as error:
             logger.exception("a request failed")
             return _json({"error": f"the server failed with {type(error).__name__}. See its log."}, 500)

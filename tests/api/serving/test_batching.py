@@ -1,6 +1,7 @@
 """Merging requests never changes an answer, and never spreads an error."""
 
 import asyncio
+import threading
 
 import numpy as np
 import pytest
@@ -79,6 +80,33 @@ def test_identical_requests_do_not_vouch_for_merging():
     model = parse("g (float[B, 3] x) => (float[B, 3] y) { m = ReduceMax(x) y = Sub(x, m) }")
     requests = [{"x": normal(1, 3)}] * 41 + [{"x": normal(1, 3, seed=seed)} for seed in range(20)]
     assert_each_as_alone(model, requests, answer(model, requests)[0])
+
+
+@pytest.mark.parametrize(("place", "spared"), [("np.concatenate", True), ("accuracy.error", False)])
+def test_every_request_gets_an_answer_when_merging_itself_fails(monkeypatch, place, spared):
+    def fail(*arguments):
+        raise MemoryError
+
+    batcher = Batcher(Watched(LOOKUP), 8, 1e-4)
+
+    async def at_once():
+        await batcher.run({"ids": [[1]]})
+        monkeypatch.setattr(f"trivium.serving.batching.{place}", fail)
+        calls = (batcher.run({"ids": [[n]]}) for n in range(4))
+        return await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 30)
+
+    assert [type(each) for each in asyncio.run(at_once())] == [dict, *[dict if spared else MemoryError] * 3]
+
+
+def test_as_many_runs_are_under_way_as_a_large_cluster_can_take():
+    graph, meeting = Watched(LOOKUP), threading.Barrier(40, timeout=30)
+    graph.run = lambda inputs: meeting.wait()
+    batcher = Batcher(graph, 1, 1e-4, parallel=40)
+
+    async def at_once():
+        return await asyncio.gather(*(batcher.run({"ids": [[1]]}) for _ in range(40)))
+
+    assert sorted(asyncio.run(at_once())) == list(range(40))
 
 
 def test_a_cancelled_request_is_not_run():
