@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import time
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,15 +9,10 @@ import msgspec
 
 from trivium.partitioner.plan import Plan
 from trivium.profiles.machine import Machine
-from trivium.providers.interface import KINDS, Kind, Store
+from trivium.providers.interface import KINDS, Kind
 from trivium.scheduler.program import MOST_FRAMES
 from trivium.scheduler.replicas import HOST_HARDWARE, Replica, Team, hardware_shares
 from trivium.tuner.routing import Route
-
-logger = logging.getLogger(__name__)
-
-_VERSION = 1
-"""Raise it when old entries would mislead: they are then never found, and age out of the cache."""
 
 
 class Member:
@@ -37,7 +30,9 @@ class Member:
 
     @property
     def label(self) -> str:
-        return label(self.plan, staged=self.staged and not self.route.failover.avoided)
+        failover = self.route.failover
+        shapes = " for fixed shapes" if failover.active.instance.fixed else ""
+        return label(self.plan, staged=self.staged and not failover.avoided) + shapes
 
 
 @dataclass(eq=False)
@@ -88,6 +83,7 @@ def label(plan: Plan, *, staged: bool = False) -> str:
         settings = subgraph.settings
         changes = [f"concurrency={settings.concurrency}"] * (settings.concurrency > 1)
         changes += [f"threads={settings.threads}"] * (settings.threads is not None)
+        changes += ["=".join(option) for option in settings.options]
         names.append(subgraph.device.label + (f" with {' and '.join(changes)}" if changes else ""))
     if staged:
         return f"a pipeline of {', then '.join(names)}"
@@ -113,17 +109,3 @@ class Record(msgspec.Struct):
     samples: str
     """The digest of the graph's samples, on which the members were verified."""
     expires: float | None = None
-
-
-def read(store: Store, key: str) -> Record | None:
-    data = store.get("plans", f"map {_VERSION} {key}")
-    try:
-        record = None if data is None else msgspec.json.decode(data, type=Record)
-    except msgspec.DecodeError as error:
-        logger.info("ignoring cached replicas: %s", error)
-        return None
-    return None if record and record.expires is not None and record.expires < time.time() else record
-
-
-def write(store: Store, key: str, record: Record) -> None:
-    store.put("plans", f"map {_VERSION} {key}", msgspec.json.encode(record))

@@ -6,7 +6,7 @@ import hashlib
 import logging
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 import numpy as np
@@ -31,17 +31,25 @@ class Record(msgspec.Struct):
     expires: float | None = None
 
 
-def read(store: Store, key: str) -> Record | None:
+class _Expiring(Protocol):
+    expires: float | None
+
+
+R = TypeVar("R", bound=_Expiring)
+
+
+def read(store: Store, key: str, record_type: type[R] = Record) -> R | None:
+    """The record, unless it is absent, unreadable or expired. Each type of record needs keys of its own."""
     data = store.get("plans", f"{_VERSION} {key}")
     try:
-        record = None if data is None else msgspec.json.decode(data, type=Record)
+        record = None if data is None else msgspec.json.decode(data, type=record_type)
     except msgspec.DecodeError as error:
         logger.info("ignoring a cached plan: %s", error)
         return None
     return None if record and record.expires is not None and record.expires < time.time() else record
 
 
-def write(store: Store, key: str, record: Record) -> None:
+def write(store: Store, key: str, record: _Expiring) -> None:
     store.put("plans", f"{_VERSION} {key}", msgspec.json.encode(record))
 
 

@@ -7,7 +7,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property
 from typing import Any, TypeVar
@@ -19,13 +19,14 @@ from trivium.profiles.machine import Machine, free_memory
 from trivium.providers.interface import Device, Settings
 from trivium.scheduler.dispatcher import Dispatcher, Request
 from trivium.scheduler.replicas import HOST_HARDWARE, Load, Team, hardware_shares
-from trivium.tuner import lineup, recall, saved
+from trivium.tuner import recall, saved
+from trivium.tuner.accuracy import HALF_TOLERANCE
 from trivium.tuner.compiler import Compiler
 from trivium.tuner.costs import groups_of
 from trivium.tuner.evidence import Deployment
 from trivium.tuner.instance import Instance
 from trivium.tuner.lineup import Lineup, Member, Record, SavedMember, label, rate
-from trivium.tuner.planning import Planning
+from trivium.tuner.planning import Planning, stays_put
 from trivium.tuner.precision import MARGIN
 from trivium.tuner.race import OutsideLoad, Timing
 from trivium.tuner.routing import Route, Router
@@ -37,6 +38,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 Steps = Generator[None, None, T]
 """Work that yields wherever it can be left for later."""
+Options = Mapping[Device, tuple[tuple[str, str], ...]]
+"""Each engine's `Settings.options`."""
 
 _BURST_SECONDS = 0.08
 _MOST_ROUNDS = 7
@@ -80,8 +83,8 @@ class Recruiting:
         budget = self._tuner.terms.options.budget
         key = self._tuner.key(self._order, self._instance)
         if key is not None:
-            key += repr([(each.device.id, each.settings) for each in self._base.plan.subgraphs])
-        record = None if key is None else lineup.read(self._tuner.terms.store, key)
+            key = f"map {key} {[(each.device.id, each.settings) for each in self._base.plan.subgraphs]}"
+        record = None if key is None else recall.read(self._tuner.terms.store, key, Record)
         if record is not None and record.budget >= budget and self._revive(record):
             return
         if budget == 0:
@@ -126,11 +129,13 @@ class Recruiting:
     def _proposals(self) -> Iterator[tuple[Instance, Plan]]:
         """Idle hardware first, which gains the most; then each CPU engine's settings for throughput."""
         base = self._base.route.failover.active
-        plans = [(base.instance, base.program.plan), *self._anchored()]
+        plans = [(base.instance, base.program.plan)]
+        plans += [(instance, _with_options(plan, self._options)) for instance, plan in self._anchored()]
         busy = self._base.replica.shares.keys()
         for instance, plan in plans[1:]:
             if len(busy) > 1 or _busiest(plan) not in busy:
                 yield instance, plan
+        plans += self._unfixed(plans)
         for threads, concurrency in self._cpu_settings():
             for instance, plan in plans:
                 if _busiest(plan) == HOST_HARDWARE:
@@ -168,6 +173,24 @@ class Recruiting:
         ]
         return [(instance, plan) for instance, plan in ranked if not is_hopeless(plan)]
 
+    def _unfixed(self, plans: Sequence[tuple[Instance, Plan]]) -> list[tuple[Instance, Plan]]:
+        """The reference with the shapes left open, if `plans` has it only with fixed ones.
+
+        Fixed shapes let an engine make other fusions, which are not always faster.
+        """
+        terms = self._tuner.terms
+        reference = terms.inventory.reference
+        fixed = [instance.fixed for instance, plan in plans if _devices(plan) == {reference}]
+        if not fixed or not all(fixed):
+            return []
+        try:
+            planning = Planning(terms, self._tuner.form(self._instance.sizes, None), avoid=self._order.avoid)
+            instance, plan = planning.estimate(reference)
+        except UnsupportedError as error:
+            logger.info("no replica for open shapes: %s", error)
+            return []
+        return [(instance, _with_options(plan, self._options))] if _devices(plan) == {reference} else []
+
     def _is_known(self, plan: Plan) -> bool:
         """Whether to go by its predicted time. A real device that was never timed gets its chance."""
         measured = self._planning.costs.measured
@@ -199,11 +222,12 @@ class Recruiting:
         if len(plan.subgraphs) < 2 or max(stage_loads(problem, plan)) > _CLEAR * to_beat:
             return None
         groups = [(device, planning.costs.settings, names) for device, _, names in groups_of(plan)]
-        return instance, planning.costs.price(instance, groups)
+        return instance, _with_options(planning.costs.price(instance, groups), self._options)
 
     def _recruit(self, instance: Instance, plan: Plan, *, staged: bool = False) -> Steps[Member | None]:
         """Compile, verify and time a plan, unless something stands in the way."""
         obstacle = member = None
+        unfit = False
         if self._remaining <= 0:
             obstacle = "the budget was spent"
         elif free_memory() < 4 * instance.model.weight_bytes:
@@ -215,9 +239,15 @@ class Recruiting:
                 obstacle = str(error).rstrip(".")
                 if isinstance(error, DeviceError) or getattr(error, "lost", False):
                     self._lifetime = 0.0
+                else:
+                    unfit = True
             yield
         if member is None:
             self._notes.append(f"map does not use {label(plan, staged=staged)}: {obstacle}.")
+            # Options that suited the device's part of `run`'s plan may not suit this part.
+            plain = _with_options(plan, {})
+            if unfit and plain != plan:
+                return (yield from self._recruit(instance, plain, staged=staged))
             return None
         self._time(member)
         yield
@@ -239,6 +269,10 @@ class Recruiting:
             )
             if difference.error > terms.tolerance * (MARGIN if halved else 1):
                 raise UnsupportedError(f"it failed verification: {difference}")
+            # As in `run`'s plan: no number of samples shows that no value will land on the next step.
+            exact = self._verifier.quantises and terms.tolerance < HALF_TOLERANCE and stays_put(terms)
+            if exact and difference.error > 0:
+                raise UnsupportedError(f"{difference}, and the model's quantisers would amplify that")
         deployment = Deployment(instance, program, self._base.route.failover.active.evidence)
         return Member(self._router.replica_route(deployment), seconds, staged=staged)
 
@@ -311,7 +345,7 @@ class Recruiting:
         terms = self._tuner.terms
         expires = time.time() + self._lifetime if math.isfinite(self._lifetime) else None
         budget, samples = min(terms.options.budget, 1e300), recall.digest(self._router.feeds)
-        lineup.write(terms.store, key, Record(entries, self._notes, budget, samples, expires))
+        recall.write(terms.store, key, Record(entries, self._notes, budget, samples, expires))
 
     def _revive(self, record: Record) -> bool:
         unseen = record.samples != recall.digest(self._router.feeds)
@@ -337,6 +371,12 @@ class Recruiting:
     @property
     def _remaining(self) -> float:
         return self._tuner.terms.options.budget - self.spent
+
+    @cached_property
+    def _options(self) -> Options:
+        """Those of each device's longest subgraph in `run`'s plan, where they won a race."""
+        ranked = sorted(self._base.plan.subgraphs, key=lambda subgraph: subgraph.predicted)
+        return {subgraph.device: subgraph.settings.options for subgraph in ranked}
 
     @cached_property
     def _instance(self) -> Instance:
@@ -382,5 +422,13 @@ def _with_cpu_settings(plan: Plan, threads: int | None, concurrency: int) -> Pla
             return settings
         return dataclasses.replace(settings, threads=threads, concurrency=concurrency)
 
+    return _with_settings(plan, changed)
+
+
+def _with_options(plan: Plan, options: Options) -> Plan:
+    return _with_settings(plan, lambda device, old: dataclasses.replace(old, options=options.get(device, ())))
+
+
+def _with_settings(plan: Plan, changed: Callable[[Device, Settings], Settings]) -> Plan:
     subgraphs = (dataclasses.replace(s, settings=changed(s.device, s.settings)) for s in plan.subgraphs)
     return dataclasses.replace(plan, subgraphs=tuple(subgraphs))

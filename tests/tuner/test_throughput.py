@@ -1,6 +1,7 @@
 """What `map` tunes itself to: replicas, a pipeline or an engine's settings, verified and remembered."""
 
 import itertools
+import re
 import threading
 import time
 
@@ -10,6 +11,7 @@ import pytest
 import trivium
 from tests.graphs import expected, normal, parse, perceptron
 from trivium.profiles.machine import Machine
+from trivium.providers.interface import Settings
 from trivium.scheduler import failover
 from trivium.tuner import recruiting, throughput
 from trivium.tuner.accuracy import error
@@ -119,6 +121,60 @@ def test_a_wrong_device_never_answers(device):
         assert "map does not use two:0: it failed verification" in tune(graph)
 
 
+@pytest.mark.parametrize("sound", [True, False])
+def test_a_stage_keeps_the_options_that_won_on_its_device_if_it_verifies_with_them(
+    device, monkeypatch, sound
+):
+    # The pipeline is tried whatever it promises, and who wins does not matter.
+    monkeypatch.setattr(recruiting, "_CLEAR", 100)
+    monkeypatch.setattr(recruiting, "_MOST_ROUNDS", 1)
+    monkeypatch.setattr(recruiting.Recruiting, "_count", lambda self, members: 1)
+    one = device("one", "gpu", {"matmul0_op": 0.004, "matmul1_op": 0.004})
+    device("two", "gpu", {"matmul0_op": 0.02, "matmul1_op": 0.006})
+    fast, usual_compile, tried = (("rewrite", "on"),), one.compile, []
+
+    def compile(device, model, settings, effort):
+        executable = usual_compile(device, model, settings, effort)
+        compute = executable.compute
+        tried.append(settings.options)
+        if not settings.options:
+            executable.compute = lambda arrays: time.sleep(0.004) or compute(arrays)
+        elif not sound and "matmul1_op" not in model.by_name:
+            executable.compute = lambda arrays: [-each for each in compute(arrays)]
+        return executable
+
+    one.compile, one.variants = compile, lambda device, model: [Settings(options=fast)]
+    with trivium.compile(MODEL, devices=["one", "two"]) as graph:
+        assert [each.settings.options for each in graph.plan.subgraphs] == [fast]
+        tried.clear()
+        text = tune(graph)
+    assert tried == ([fast] if sound else [fast, ()])
+    assert ("one:0 with rewrite=on, then two:0: it failed verification" in text) != sound
+
+
+def test_a_replica_of_a_model_that_quantises_must_be_exact(device):
+    model = parse(
+        """g (float[128, 256] x) => (float[128, 1024] y) {
+            q = QuantizeLinear(x, scale) d = DequantizeLinear(q, scale) t = Tanh(d) y = MatMul(t, w)
+        }""",
+        scale=np.float32(0.05),
+        w=normal(256, 1024),
+    )
+    one = device("one", "gpu", 0.0)
+    usual_compile = one.compile
+
+    def compile(*arguments):
+        executable = usual_compile(*arguments)
+        compute = executable.compute
+        executable.compute = lambda arrays: [np.nextafter(each, np.inf) for each in compute(arrays)]
+        return executable
+
+    one.compile = compile
+    with trivium.compile(model, devices=["onnxruntime", "one"]) as graph:
+        assert "quantisers would amplify that." in tune(graph, model)
+        assert graph.devices == ["cpu"]
+
+
 @pytest.mark.parametrize("wish", [{"prefer": "two"}, {"pin": {"MatMul": "two"}}])
 def test_the_callers_wishes_bind_every_replica(device, wish):
     device("one", "gpu", 0.004)
@@ -160,6 +216,16 @@ def test_mixed_shapes_race_the_real_engines_settings(cache_dir):
         text = tune(graph, OPEN, requests)
         assert "map uses" in text and "concurrency=" in text
         assert list(graph._throughput._lineups) == [throughput._ANY]
+
+
+@pytest.mark.skipif(Machine.current().cores < 2, reason="one core has no settings for throughput")
+def test_the_reference_is_raced_with_open_shapes_too(device):
+    device("one", "gpu", 0.0)
+    requests = [{"x": normal(2048, 256)}]
+    with trivium.compile(OPEN, samples=requests, devices=["onnxruntime", "one"]) as graph:
+        text = tune(graph, OPEN, requests)
+    assert re.search(r"onnxruntime:cpu with concurrency=\d+ for fixed shapes", text)
+    assert re.search(r"onnxruntime:cpu with concurrency=\d+[:,]", text)
 
 
 def test_a_rare_shape_does_not_reach_replicas_that_were_made_for_another(device):
