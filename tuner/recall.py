@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import logging
 import time
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import msgspec
 import numpy as np
+import xxhash
 
 from trivium.providers.interface import Store
 from trivium.tuner.evidence import Evidence
@@ -54,7 +54,7 @@ def write(store: Store, key: str, record: _Expiring) -> None:
 
 
 def digest(feeds: Sequence[Feed]) -> str:
-    hasher = hashlib.blake2b(digest_size=16)
+    hasher = xxhash.xxh3_128()
 
     def add(value: Any) -> None:
         if isinstance(value, np.ndarray) and value.dtype != object:
