@@ -195,7 +195,7 @@ class Provider(ABC):
         raise NotImplementedError(f"{device.id} has no memory space of its own")
 
     def variants(self, device: Device, model: Model) -> Sequence[Settings]:
-        """Full-precision settings, other than the default, that are worth racing on this model."""
+        """Full-precision settings, other than the default, that are worth racing, most promising first."""
         return ()
 
     def time_operations(

@@ -37,14 +37,27 @@ class OnnxruntimeProvider(Provider):
 
     def compile(self, device: Device, model: Model, settings: Settings, effort: Effort) -> HostExecutable:
         from trivium.providers.onnxruntime.execution import compile_model
+        from trivium.providers.shortcutting import compile_with
 
-        return compile_model(device, model, settings)
+        if device.id != engine.CPU:
+            return compile_model(device, model, settings)
+        return compile_with(lambda part, own, _: compile_model(device, part, own), model, settings, effort)
 
     def variants(self, device: Device, model: Model) -> Sequence[Settings]:
+        from trivium.providers.shortcutting import applicable
+
         if device.id != engine.CPU:
             return ()
-        variants = []
-        if any(operation.op_type == "Conv" for operation in model.operations):
+        op_types = {operation.op_type for operation in model.operations}
+        options = applicable(model, ("unmasked", "narrow", "tiles", "winograd"))
+        choices = [options]
+        if "MatMul" in op_types and op_types & {"LayerNormalization", "ReduceMean"}:
+            # Static shapes bring on two fusions whose kernels can be slower than those that they replace.
+            options += (("skip_norm", "off"),)
+            choices = [(*options, ("gemm", "off")), options]
+        variants = [Settings(options=each) for each in choices if each]
+        kernels = (model.types[each.inputs[1]] for each in model.operations if each.op_type == "Conv")
+        if sum(len(kernel.shape or ()) == 4 for kernel in kernels) > 2:
             # The top level adds the blocked layout, whose reorders can cost more than it gains.
             variants.append(Settings(options=(("optimization", "extended"),)))
         if (os.cpu_count() or 1) > 1:

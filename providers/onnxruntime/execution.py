@@ -17,14 +17,14 @@ from trivium.graph.model import Model, Operation, ValueType
 from trivium.providers.handover import stored_bytes
 from trivium.providers.interface import Device, HostExecutable, Settings
 from trivium.providers.onnxruntime import engine
-from trivium.providers.onnxruntime.session import open_session, session_options
+from trivium.providers.onnxruntime.session import open_session, session_options, unwanted_fusions
 
 
 def compile_model(device: Device, model: Model, settings: Settings) -> HostExecutable:
     options = session_options(device, settings)
     bridged = with_bridged_outputs(model)
     try:
-        session = open_session(device, bridged, options)
+        session = open_session(device, bridged, options, unwanted_fusions(settings))
     except Exception as error:
         raise engine.translate(error, device.id, running=False) from error
     executable = wrap_session(device, bridged, session)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import numpy as np
 
+from trivium.graph import shortcuts
 from trivium.graph.errors import UnsupportedError
 from trivium.graph.model import Model
 from trivium.graph.weights import release_pages
@@ -25,6 +26,7 @@ _LEVELS = {
     "extended": "ORT_ENABLE_EXTENDED",
     "all": "ORT_ENABLE_ALL",
 }
+_FUSIONS = {"skip_norm": "SkipLayerNormFusion", "gemm": "MatMulAddFusion"}
 
 PROBE = Settings(threads=1, options=(("optimization", "none"),))
 """The cheapest way to learn whether a model loads."""
@@ -51,15 +53,17 @@ def session_options(device: Device, settings: Settings) -> Any:
     choices = dict(settings.options)
     level = _LEVELS.get(choices.pop("optimization", "all"))
     spinning = choices.pop("spinning", "off")
+    fusions = [choices.pop(name, "on") for name in _FUSIONS]
     if (
         level is None
-        or spinning not in ("on", "off")
+        or not {spinning, *fusions} <= {"on", "off"}
         or choices
         or settings.precision not in (None, *device.precisions)
     ):
         raise UnsupportedError(
             f"{device.id} does not take {settings}. It computes in {device.precisions[0]}; its options are "
-            f"optimization ({', '.join(_LEVELS)}) and spinning (on, off)."
+            f"optimization ({', '.join(_LEVELS)}) and, each on or off, spinning, {', '.join(_FUSIONS)} "
+            f"and on the CPU {', '.join(shortcuts.NAMES)}."
         )
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL
@@ -78,7 +82,13 @@ def session_options(device: Device, settings: Settings) -> Any:
     return options
 
 
-def open_session(device: Device, model: Model, options: Any, *, cpu_fallback: bool = False) -> Any:
+def unwanted_fusions(settings: Settings) -> list[str]:
+    return [_FUSIONS[name] for name, value in settings.options if name in _FUSIONS and value == "off"]
+
+
+def open_session(
+    device: Device, model: Model, options: Any, unwanted: Sequence[str] = (), *, cpu_fallback: bool = False
+) -> Any:
     """A session that has its own copy of the weights. Raises the engine's exceptions."""
     files: dict[str, np.ndarray] = {}
 
@@ -102,7 +112,7 @@ def open_session(device: Device, model: Model, options: Any, *, cpu_fallback: bo
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     # It drops an Expand that shrinks an axis from 1 to 0, as if that changed nothing.
     has_empty = any(0 in (type.shape or ()) for type in model.types.values())
-    disabled = ["ExpandElimination"] if has_empty else []
+    disabled = [*unwanted, *["ExpandElimination"] * has_empty]
     # Users replace `onnxruntime.InferenceSession` with Trivium's.
     create = engine.load().capi.onnxruntime_inference_collection.InferenceSession
     # Dawn prints warnings about a software adapter's limits.

@@ -29,9 +29,13 @@ class OpenvinoProvider(Provider):
         from trivium.providers.openvino.compiler import compile_model
         from trivium.providers.openvino.execution import CpuExecutable
         from trivium.providers.openvino.memory import BoundExecutable
+        from trivium.providers.shortcutting import compile_with
 
-        compiled = compile_model(device, model, settings, effort)
-        return CpuExecutable(compiled) if device.space == HOST else BoundExecutable(compiled)
+        if device.space != HOST:
+            return BoundExecutable(compile_model(device, model, settings, effort))
+        return compile_with(
+            lambda *rest: CpuExecutable(compile_model(device, *rest)), model, settings, effort
+        )
 
     def memory(self, device: Device) -> Memory:
         from trivium.providers.openvino.memory import DeviceMemory
@@ -39,11 +43,18 @@ class OpenvinoProvider(Provider):
         return super().memory(device) if device.space == HOST else DeviceMemory(device)
 
     def variants(self, device: Device, model: Model) -> Sequence[Settings]:
+        from trivium.providers.shortcutting import applicable
+
         if device.kind != "cpu":
             return ()
+        options = applicable(model, ("unmasked", "narrow", "pointwise", "winograd", "polyphase"))
+        # These do strictly less work. The rest do other work, which some CPUs are slower at.
+        sure = tuple(option for option in options if option[0] in ("unmasked", "narrow"))
+        choices = dict.fromkeys((options, sure))
         # Snippets fuses attention and elementwise chains into generated code, which can lose to oneDNN's.
-        attention = any(operation.op_type in ("Softmax", "Attention") for operation in model.operations)
-        variants = [Settings(options=(("snippets", "off"),))] if attention else []
+        if any(operation.op_type in ("Softmax", "Attention") for operation in model.operations):
+            choices[(*sure, ("snippets", "off"))] = None
+        variants = [Settings(options=each) for each in choices if each]
         if (os.cpu_count() or 1) > 1:
             variants.append(Settings(threads=1))
         return variants

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from trivium.graph import shortcuts
 from trivium.graph.errors import DeviceError, TriviumError, UnsupportedError
 from trivium.graph.model import Model, ValueType
 from trivium.graph.weights import release_pages
@@ -17,6 +18,7 @@ from trivium.providers.interface import HOST, Device, Effort, Settings, Store
 from trivium.providers.openvino import engine, operators
 from trivium.providers.openvino.blobs import Blobs
 from trivium.providers.openvino.guard import Guard
+from trivium.providers.openvino.interleaving import with_native_interleaving
 
 # The ONNX front end copies a tensor at this location from the address given as its offset.
 _IN_MEMORY = "*/_ORT_MEM_ADDR_/*"
@@ -49,7 +51,8 @@ def convert(model: Model) -> Any:
         alive.append(data)
         return _IN_MEMORY, data.ctypes.data
 
-    converted = engine.core().read_model(handover.serialize(model, locate, {}))
+    serialized = handover.serialize(with_native_interleaving(model), locate, {})
+    converted = engine.core().read_model(serialized)
     release_pages(model)
     return converted
 
@@ -124,7 +127,7 @@ def _properties(device: Device, settings: Settings) -> dict[str, Any]:
     if precision not in device.precisions or snippets not in ("on", "off") or choices:
         raise UnsupportedError(
             f"{device.label} does not take {settings}. It computes in {', '.join(device.precisions)}, "
-            "and its one option is snippets (on, off)."
+            f"and its options, each on or off, are snippets and on the CPU {', '.join(shortcuts.NAMES)}."
         )
     target = engine.target(device)
     if device.emulated:
