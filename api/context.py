@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from trivium import progress
-from trivium.compiled import Graph, out_of_memory
+from trivium.compiled import Graph
 from trivium.graph.custom import CustomOperator
 from trivium.graph.errors import DataError
 from trivium.graph.load import load
@@ -20,6 +20,7 @@ from trivium.profiles.machine import staleness
 from trivium.profiles.profile import Profile
 from trivium.providers import registry
 from trivium.providers.interface import Device
+from trivium.scheduler.exhaustion import out_of_memory
 from trivium.tuner.inventory import Inventory
 from trivium.tuner.options import DEFAULT_BUDGET, CompileOptions, ContextOptions, PowerPreference
 from trivium.webnn.context import WebnnContext

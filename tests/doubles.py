@@ -42,7 +42,8 @@ class MadeUp(Provider, Memory):
         self.wrong = set()
         self.uncompilable = set()
         self.noise = {}
-        """The relative error of an operation below full precision."""
+        """The relative error of an operation at any precision but those in `exact_at`."""
+        self.exact_at = ("f32",)
         self.seconds = lambda operation, precision: 0.0
         self.lost = False
         self.uploads, self.downloads, self.launches, self.compiles = 0, 0, 0, 0
@@ -104,7 +105,7 @@ class _Executable(DeviceExecutable):
                 (op,) = piece.operations
                 results = executable.run([values[name] for name in piece.inputs])
                 factor = 1.5 if self.provider.wrong & {op.name, op.op_type} else 1
-                if self.precision != "f32":
+                if self.precision not in self.provider.exact_at:
                     factor *= 1 + self.provider.noise.get(op.name, 0)
                 values |= {
                     n: (r * factor).astype(r.dtype) for n, r in zip(piece.outputs, results, strict=True)

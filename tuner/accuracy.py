@@ -17,6 +17,11 @@ HALF_TOLERANCE = 1e-2
 LEAST_HALF_TOLERANCE = 1e-3
 """One rounding to float16 is an error of up to 5e-4, so 16-bit arithmetic is hopeless below this."""
 
+MARGIN = 0.5
+"""What trades accuracy for speed may use this share of the tolerance. The rest is for unseen inputs."""
+ROUNDING = 10
+"""An error under this many times the tolerance is taken for rounding before it is taken for a fault."""
+
 _QUANTISERS = frozenset(
     {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
 )

@@ -17,6 +17,8 @@ Progress = Callable[[float, str], None]
 class Budget:
     def __init__(self, seconds: float, progress: Progress | None = None, start: float | None = None) -> None:
         self.seconds = seconds
+        self.length = seconds
+        """`seconds`, less what was spent before this share began."""
         self._progress = progress
         self.whole = self
         """The budget that this is a share of."""
@@ -35,7 +37,7 @@ class Budget:
         if self.seconds == 0:
             return self
         share = Budget(self.spent + fraction * self.remaining, self._progress, self._start)
-        share.whole = self.whole
+        share.whole, share.length = self.whole, share.remaining
         return share
 
     def announce(self, activity: str) -> None:

@@ -6,6 +6,8 @@ import dataclasses
 import logging
 import math
 import statistics
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from trivium.graph.operators import is_random
@@ -14,6 +16,7 @@ from trivium.profiles.machine import free_memory
 from trivium.providers.interface import Device
 from trivium.scheduler.frame import StepFailure
 from trivium.scheduler.program import Program
+from trivium.tuner.accuracy import MARGIN
 from trivium.tuner.budget import Budget
 from trivium.tuner.compiler import CompileFailure, Compiler
 from trivium.tuner.costs import Costs, groups_of
@@ -21,7 +24,7 @@ from trivium.tuner.evidence import Entry
 from trivium.tuner.faults import SEARCH_SECONDS, uncompilable
 from trivium.tuner.footprint import largest_bytes
 from trivium.tuner.instance import Instance
-from trivium.tuner.race import Timing, race
+from trivium.tuner.race import CLOSE_ENOUGH, Timing, race
 from trivium.tuner.samples import UnfitSamples
 from trivium.tuner.support import Support
 from trivium.tuner.verifier import Difference, Verifier
@@ -32,8 +35,14 @@ _MOST_FINALISTS = 5
 _STILL_IN_REACH = 1.25
 """A candidate that is this many times slower than the leader after a short race is dropped."""
 _FAR_BEHIND = 4.0
-_FINAL_SHARE, _LONGEST_FINAL = 0.2, 6.0
-"""The part of the budget, and the most seconds, for the last race."""
+_USUAL_FINAL, _FINAL_CALLS, _FINAL_SHARE = 6.0, 32, 0.35
+"""The last race gets these seconds, or time for so many calls, but at most that part of the budget."""
+_LONGEST_FINAL = 10.0
+_LEAST_FINAL_ROUNDS = 7
+_STORED_BYTES_A_SECOND = 300e6
+"""About how fast the winner's compiled blobs go into the cache, which the budget must cover too."""
+_PLAIN, _VARIANT, _SPLIT, _MARGINAL = (0, 0.0), (1, CLOSE_ENOUGH), (2, CLOSE_ENOUGH), (2, 0.05)
+"""By how many standard errors, and by what fraction, each sort of candidate must beat the sorts before it."""
 
 
 @dataclass(eq=False)
@@ -65,6 +74,7 @@ class Contest:
         """Whether a device was lost meanwhile, so that the result should not be remembered."""
         self.compiler = compiler
         self._seen: set[object] = set()
+        self._compile_seconds: dict[Device, float] = {}
 
     @property
     def leader(self) -> Candidate:
@@ -79,15 +89,25 @@ class Contest:
     @property
     def spare(self) -> float:
         """Seconds left for new candidates."""
-        return max(0.0, self.budget.remaining - min(_FINAL_SHARE * self.budget.seconds, _LONGEST_FINAL))
+        wanted = max(_USUAL_FINAL, _FINAL_CALLS * self._call_seconds)
+        return max(0.0, self.budget.remaining - min(_FINAL_SHARE * self.budget.length, wanted))
 
-    def obstacle(self, instance: Instance, *, essential: bool = False) -> str | None:
-        """Why no more candidates can be tried now, if that is so.
+    @property
+    def _call_seconds(self) -> float:
+        return self.leader.seconds if self.finalists else 0.0
+
+    def obstacle(
+        self, instance: Instance, devices: Iterable[Device], *, essential: bool = False
+    ) -> str | None:
+        """Why a candidate on these devices cannot be tried now, if that is so.
 
         An `essential` one may use the time that is set aside for the final and for later searches.
         """
         if (self.budget.whole.remaining if essential else self.spare) == 0:
             return "the budget was spent"
+        needed = sum(self._compile_seconds.get(device, 0.0) for device in set(devices))
+        if not essential and self.budget.whole.remaining < 1.5 * needed + 8 * self._call_seconds:
+            return "the rest of the budget would not cover it"
         if free_memory() < 4 * (instance.model.weight_bytes + largest_bytes(instance.sized)):
             return "there is too little memory to hold it beside the leader"
         return None
@@ -109,7 +129,11 @@ class Contest:
             self.verifier.prepare()
         self.budget.announce(f"compiling {label}")
         try:
+            start = time.monotonic()
             program = self.compiler.program(instance, plan, self.spare / (4 if self.finalists else 2))
+            # An accelerator's first compile includes a trial and its own tuning, which are not repeated.
+            if len(plan.subgraphs) == 1 and plan.subgraphs[0].device.kind == "cpu":
+                self._compile_seconds[plan.subgraphs[0].device] = time.monotonic() - start
             candidate = Candidate(instance, program, entry, plain)
             if check:
                 self.budget.announce(f"checking {label}")
@@ -136,7 +160,9 @@ class Contest:
         self.budget.announce(f"timing {candidate.entry.label}")
         runners = [candidate, self.leader] if self.finalists else [candidate]
         try:
-            timings = self._race(runners, min(1.5, self.budget.whole.remaining / 10), 5)
+            timings = self._race(
+                runners, min(max(1.5, 5 * self._call_seconds), self.budget.whole.remaining / 8), 5
+            )
             mine = timings[0]
             scale = math.exp(mine.against(timings[1])[0]) * runners[1].seconds if runners[1:] else mine.median
             candidate.seconds = candidate.entry.measured = scale
@@ -162,8 +188,8 @@ class Contest:
         room = free_memory() // max(1, 8 * candidate.instance.model.weight_bytes) if ranked[2:] else 2
         close = [each for each in ranked if each.seconds <= _STILL_IN_REACH * ranked[0].seconds]
         # One short race is not enough to unseat the plain plan that all others must beat.
-        plain = (each for each in ranked if each.plain and each.seconds <= _FAR_BEHIND * ranked[0].seconds)
-        best_plain = next(plain, close[0])
+        plain = [each for each in ranked if each.plain and each.seconds <= _FAR_BEHIND * ranked[0].seconds]
+        best_plain = min(plain, key=self._handicap, default=close[0])
         kept = dict.fromkeys([close[0], best_plain, *close])
         self.finalists = list(kept)[: min(_MOST_FINALISTS, max(2, room))]
 
@@ -197,10 +223,13 @@ class Contest:
         """Race the finalists. Anything but a plain candidate must win by more than the noise."""
         winner = self.leader
         if len(self.finalists) > 1:
+            left = self.budget.whole.remaining - winner.instance.model.weight_bytes / _STORED_BYTES_A_SECOND
+            share = max(min(self.budget.remaining, left), left / 4)
+            seconds = min(0.9 * share, _LONGEST_FINAL)
+            # A few rounds among the best tell more than one round among all.
+            del self.finalists[max(3, int(seconds / (_LEAST_FINAL_ROUNDS * winner.seconds))) :]
             self.budget.announce(f"racing {len(self.finalists)} finalists")
-            winner = self._decide(
-                min(0.8 * max(self.budget.remaining, self.budget.whole.remaining / 4), _LONGEST_FINAL)
-            )
+            winner = self._decide(seconds)
         winner.entry.outcome = "won"
         self.finalists = [winner]
         return winner
@@ -215,17 +244,30 @@ class Contest:
             self.finalists, self.disturbed = sound, True
             return self._decide(seconds / 2)
         longest = max(timings.values(), key=lambda timing: len(timing.rounds))
+        # Earlier times follow the machine's change of speed, so that the report has one scale.
+        drift = longest.median / next(each.seconds for each in timings if timings[each] is longest)
+        for entry in self.entries:
+            entry.measured = entry.measured and entry.measured * drift
         for candidate, timing in timings.items():
             candidate.seconds = longest.median * math.exp(timing.against(longest)[0])
             candidate.entry.measured, candidate.entry.spread = candidate.seconds, timing.spread
-        fastest = self.leader
-        plain = min((each for each in timings if each.plain), key=lambda each: each.seconds, default=fastest)
-        if fastest is plain or timings[fastest].beats(timings[plain]):
-            return fastest
+        holder, *challengers = sorted(timings, key=lambda each: (self._handicap(each), each.seconds))
+        for challenger in challengers:
+            if challenger.seconds >= holder.seconds:
+                continue
+            if timings[challenger].beats(timings[holder], *self._handicap(challenger)):
+                holder = challenger
         for candidate in timings:
-            if candidate.seconds < plain.seconds:
-                candidate.entry.outcome = "no faster beyond the noise"
-        return plain
+            if candidate.seconds < holder.seconds:
+                marginal = self._handicap(candidate) == _MARGINAL
+                reason = "too little faster for its error" if marginal else "no faster beyond the noise"
+                candidate.entry.outcome = reason
+        return holder
+
+    def _handicap(self, candidate: Candidate) -> tuple[int, float]:
+        if (candidate.entry.error or 0.0) > MARGIN * self.verifier.tolerance:
+            return _MARGINAL
+        return _PLAIN if candidate.plain else _VARIANT if len(candidate.plan.subgraphs) == 1 else _SPLIT
 
     def priced(self, candidate: Candidate) -> Program:
         """The candidate's program, its plan carrying the best predictions now to be had."""

@@ -19,7 +19,7 @@ from trivium.tuner.support import Choices
 Group = tuple[Device, Settings, Sequence[str]]
 """Operations to run as one subgraph."""
 
-_SWITCH_SHARE = 0.01
+SWITCH_SHARE = 0.01
 """What handing over between CPU engines is taken to cost, as a share of the whole model's time. It stands
 for changed layouts and cold caches, which no launch timing shows, and keeps noise from causing cuts."""
 
@@ -197,7 +197,7 @@ def groups_of(plan: Plan) -> list[Group]:
 
 
 def _with_switch_costs(problem: Problem) -> Problem:
-    extra = _SWITCH_SHARE * sum(min(task.costs.values()) for task in problem.tasks)
+    extra = SWITCH_SHARE * sum(min(task.costs.values()) for task in problem.tasks)
     engines = [device.id for device in problem.devices if device.kind == "cpu"]
     if len(engines) < 2:
         return problem

@@ -15,7 +15,7 @@ from trivium.profiles.machine import Machine
 from trivium.profiles.measure import device_profile
 from trivium.profiles.profile import DeviceProfile, ModelProfile, Profile
 from trivium.providers.interface import Device, Settings, Store
-from trivium.tuner.accuracy import HALF_TOLERANCE
+from trivium.tuner.accuracy import HALF_TOLERANCE, MARGIN
 from trivium.tuner.budget import Budget
 from trivium.tuner.compiler import Compiler
 from trivium.tuner.contest import Candidate, Contest
@@ -24,7 +24,6 @@ from trivium.tuner.evidence import Deployment, Entry, Evidence
 from trivium.tuner.instance import Instance
 from trivium.tuner.inventory import Inventory
 from trivium.tuner.options import CompileOptions
-from trivium.tuner.precision import MARGIN
 from trivium.tuner.race import OutsideLoad
 from trivium.tuner.search import Search, cheapest
 from trivium.tuner.support import Support
@@ -93,10 +92,7 @@ class Planning:
         racing = budget.seconds > 0 and terms.options.profile is None and not self.is_tiny
         contest = Contest(self.support, self.costs, compiler, verifier, budget)
         lossy = terms.options.tolerance is not None
-        # One quantisation step is about 1e-2, and no number of samples shows that none will ever flip.
-        exact = (
-            verifier.quantises and terms.tolerance < HALF_TOLERANCE and stays_put(terms) and not self._homes
-        )
+        exact = must_be_exact(terms, verifier) and not self._homes
         search = Search(
             contest, self.instances(), self._measure, lossy=lossy, thorough=self._thorough, exact=exact
         )
@@ -215,6 +211,11 @@ def stays_put(terms: Terms) -> bool:
     if options.pin or options.profile is not None or inventory.has_preference:
         return False
     return inventory.reference is not None and inventory.allows(inventory.reference)
+
+
+def must_be_exact(terms: Terms, verifier: Verifier) -> bool:
+    """One quantisation step is about 1e-2, and no number of samples shows that none will ever flip."""
+    return verifier.quantises and terms.tolerance < HALF_TOLERANCE and stays_put(terms)
 
 
 def runs_on_reference(terms: Terms, instance: Instance) -> bool:

@@ -12,7 +12,7 @@ _BURST_SECONDS = 0.02
 _PAUSE_SECONDS = 0.002
 """Lets one engine's threads stop spinning before the next starts."""
 _LEAST_ROUNDS, _MOST_ROUNDS = 4, 30
-_CLOSE_ENOUGH = 0.01
+CLOSE_ENOUGH = 0.01
 """Differences below this fraction are not worth resolving, nor a more complicated plan."""
 
 
@@ -40,10 +40,10 @@ class Timing:
         deviation = 1.48 * statistics.median(abs(ratio - middle) for ratio in ratios)
         return middle, 1.25 * deviation / math.sqrt(len(ratios) - 2)
 
-    def beats(self, other: Timing) -> bool:
-        """Whether this is faster by more than the noise."""
+    def beats(self, other: Timing, errors: float = 2.0, least: float = CLOSE_ENOUGH) -> bool:
+        """Whether this is faster by so many standard errors, and by at least that fraction."""
         ratio, noise = self.against(other)
-        return ratio + 2 * noise < 0 and ratio < -_CLOSE_ENOUGH
+        return ratio + errors * noise < 0 and ratio < -least
 
 
 class OutsideLoad:
@@ -104,4 +104,4 @@ def _is_out(timing: Timing, leader: Timing) -> bool:
     if min(timing.rounds) > 1.5 * max(leader.rounds):
         return True
     ratio, noise = timing.against(leader)
-    return len(timing.rounds) > _LEAST_ROUNDS and ratio > max(4 * noise, 3 * _CLOSE_ENOUGH)
+    return len(timing.rounds) > _LEAST_ROUNDS and ratio > max(4 * noise, 3 * CLOSE_ENOUGH)

@@ -20,14 +20,13 @@ from trivium.providers.interface import Device, Settings
 from trivium.scheduler.dispatcher import Dispatcher, Request
 from trivium.scheduler.replicas import HOST_HARDWARE, Load, Team, hardware_shares
 from trivium.tuner import recall, saved
-from trivium.tuner.accuracy import HALF_TOLERANCE
+from trivium.tuner.accuracy import MARGIN
 from trivium.tuner.compiler import Compiler
 from trivium.tuner.costs import groups_of
 from trivium.tuner.evidence import Deployment
 from trivium.tuner.instance import Instance
 from trivium.tuner.lineup import Lineup, Member, Record, SavedMember, label, rate
-from trivium.tuner.planning import Planning, stays_put
-from trivium.tuner.precision import MARGIN
+from trivium.tuner.planning import Planning, must_be_exact
 from trivium.tuner.race import OutsideLoad, Timing
 from trivium.tuner.routing import Route, Router
 from trivium.tuner.tuner import Order
@@ -269,9 +268,7 @@ class Recruiting:
             )
             if difference.error > terms.tolerance * (MARGIN if halved else 1):
                 raise UnsupportedError(f"it failed verification: {difference}")
-            # As in `run`'s plan: no number of samples shows that no value will land on the next step.
-            exact = self._verifier.quantises and terms.tolerance < HALF_TOLERANCE and stays_put(terms)
-            if exact and difference.error > 0:
+            if must_be_exact(terms, self._verifier) and difference.error > 0:
                 raise UnsupportedError(f"{difference}, and the model's quantisers would amplify that")
         deployment = Deployment(instance, program, self._base.route.failover.active.evidence)
         return Member(self._router.replica_route(deployment), seconds, staged=staged)

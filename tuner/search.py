@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -14,13 +15,14 @@ from trivium.profiles.measure import SECONDS_PER_DEVICE
 from trivium.profiles.profile import DeviceProfile
 from trivium.providers import registry
 from trivium.providers.interface import Device
-from trivium.tuner.accuracy import LEAST_HALF_TOLERANCE
+from trivium.tuner.accuracy import LEAST_HALF_TOLERANCE, MARGIN, ROUNDING
 from trivium.tuner.compiler import CompileFailure, piece_of
 from trivium.tuner.contest import Candidate, Contest
 from trivium.tuner.costs import Costs, groups_of
 from trivium.tuner.instance import Instance
-from trivium.tuner.precision import MARGIN, try_lower
+from trivium.tuner.precision import try_lower
 from trivium.tuner.support import Support
+from trivium.tuner.variants import Variants
 
 logger = logging.getLogger(__name__)
 
@@ -31,10 +33,6 @@ _MOST_PIECES = 8
 _MOST_MIXES = 3
 _MOST_BARRINGS = 12
 _LEAST_GAIN = 0.02
-_BRIEF_SECONDS = 0.01
-"""One thread can beat several only where the work is so brief that waking them counts."""
-_HEAVY_BYTES = 1 << 30
-"""Beyond this, what other settings might gain is not worth holding the weights again."""
 
 
 class Search:
@@ -58,7 +56,7 @@ class Search:
         self._thorough, self._exact = thorough, exact
         self._hopeless = math.inf if thorough else _HOPELESS
         self._support, self._costs = contest.support, contest.costs
-        self._raced: dict[Device, tuple[Instance, Plan]] = {}
+        self._variants = Variants(contest, functools.partial(self._try, optional=True), exact=exact)
 
     def first(self, anchor: Device | None, *, timed: bool, trusting: bool = False) -> Candidate:
         """A plan that compiles and is right, whatever the budget.
@@ -77,7 +75,7 @@ class Search:
             exact = self._exact and instance.folded and not engines
             if candidate.difference.error <= (0 if exact else contest.verifier.tolerance):
                 if not timed or contest.time(candidate):
-                    self._note_raced(candidate)
+                    self._variants.note(candidate)
                     contest.admit(candidate)
                     return candidate
             elif attempt >= _MOST_BARRINGS and engines:
@@ -97,10 +95,10 @@ class Search:
         )
 
     def improve(self) -> None:
-        refinements = [self._mixes, self._variants]
-        if all(device.kind == "cpu" for device in self._engines()):
+        refinements = [self._mixes, self._variants.try_tails, self._variants.try_settings]
+        if all(device.kind == "cpu" for device in self._engines()) and not self._thorough:
             # Between CPU engines, settings gain more often than cuts do, and are quicker to try.
-            refinements.reverse()
+            refinements.append(refinements.pop(0))
         stages = (self._whole_graphs, self._lossy_precisions, *refinements, self._overlap)
         for stage in (*stages, self._precision_hints):
             try:
@@ -150,31 +148,6 @@ class Search:
                 return
             self._try(_label(plan), instance, plan)
 
-    def _variants(self) -> None:
-        """The same placement with an engine's other settings."""
-        contest = self._contest
-        base = contest.base
-        if base is None or not base.plan.subgraphs or base.instance.model.weight_bytes > _HEAVY_BYTES:
-            return
-        main = max(base.plan.subgraphs, key=lambda subgraph: subgraph.predicted)
-        if main.settings != self._costs.settings:
-            return
-        device, threads = main.device, main.settings.threads
-        for variant in registry.provider(device.provider).variants(
-            device, piece_of(base.instance.model, main)
-        ):
-            if threads is not None and (variant.threads or 0) >= threads:
-                continue
-            if variant.threads == 1 and base.seconds > _BRIEF_SECONDS:
-                continue
-            settings = dataclasses.replace(variant, threads=variant.threads or threads)
-            groups = [(d, settings if d == device else s, names) for d, s, names in groups_of(base.plan)]
-            changes = [f"threads={variant.threads}"] * bool(variant.threads) + [
-                "=".join(o) for o in variant.options
-            ]
-            plan = self._costs.price(base.instance, groups)
-            self._try(f"{base.entry.label}, {', '.join(changes)}", base.instance, plan, blame=False)
-
     def _overlap(self) -> None:
         base = self._contest.base
         if base is None or len({d.hardware for d in self._engines()}) < 2 or self._contest.spare == 0:
@@ -214,34 +187,38 @@ class Search:
                     try_lower(contest, base, device, precision, permitted=permitted)
 
     def _try(
-        self, label: str, instance: Instance, plan: Plan, *, plain: bool = False, blame: bool = True
-    ) -> None:
-        contest = self._contest
-        if obstacle := contest.obstacle(instance, essential=plain):
+        self, label: str, instance: Instance, plan: Plan, *, plain: bool = False, optional: bool = False
+    ) -> float | None:
+        """Its time, if it is right. A mistake in an `optional` plan is not held against its devices."""
+        contest, tolerance = self._contest, self._contest.verifier.tolerance
+        devices = set(plan.placement.values())
+        if obstacle := contest.obstacle(instance, devices, essential=plain):
             contest.skip(label, plan, obstacle)
-            return
+            return None
         candidate = contest.build(label, instance, plan, plain=plain)
         if candidate is None:
-            return
-        ran = contest.time(candidate)
+            return None
+        error = candidate.difference.error
+        if optional and MARGIN * tolerance < error <= tolerance:
+            candidate.entry.outcome = "too close to the tolerance"
+            return None
+        ran = not (optional and error > (0 if self._exact else tolerance)) and contest.time(candidate)
         if ran:
-            self._note_raced(candidate)
+            self._variants.note(candidate)
         # Half precision that the caller did not ask for by name keeps a margin for unseen inputs.
-        halved = {d for d in plan.placement.values() if d.precisions[0] != "f32"} if self._lossy else set()
-        limit = contest.verifier.tolerance * (MARGIN if halved else 1)
-        if self._exact and candidate.difference.error > 0:
+        halved = self._lossy and any(device.precisions[0] != "f32" for device in devices)
+        if self._exact and error > 0:
             contest.reject(candidate, blame=False)
             candidate.entry.outcome += ", and the model's quantisers would amplify any difference"
-        elif candidate.difference.error > limit:
+        elif error > tolerance * (MARGIN if halved else 1):
             promising = not ran or not contest.finalists or candidate.seconds < contest.leader.seconds
-            contest.reject(candidate, blame=blame and (promising or self._thorough) and not halved)
+            rescued = plain and error < ROUNDING * tolerance and all(d.kind == "cpu" for d in devices)
+            wanted = self._thorough or (promising and not rescued)
+            contest.reject(candidate, blame=wanted and not halved and not optional)
         elif ran:
             contest.admit(candidate)
-
-    def _note_raced(self, candidate: Candidate) -> None:
-        if candidate.plain and candidate.plan.subgraphs:
-            main = max(candidate.plan.subgraphs, key=lambda subgraph: len(subgraph.operations))
-            self._raced.setdefault(main.device, (candidate.instance, candidate.plan))
+            return candidate.seconds
+        return None
 
     def _worth_mixing(self) -> list[Device]:
         """The devices with a real choice of operations, and not far too slow for any of them to matter."""
@@ -261,12 +238,13 @@ class Search:
         """Learn where the device spends its time: from its own timers, or else from its throughputs."""
         contest = self._contest
         contest.budget.announce(f"profiling {device.label}")
-        instance, plan = self._raced.get(device, (None, None))
+        raced = self._variants.raced.get(device)
+        instance, plan = (raced.instance, raced.plan) if raced else (None, None)
         whole = plan is not None and len(plan.subgraphs) == 1
         affordable = contest.spare > (2.0 if device.kind == "cpu" else SECONDS_PER_DEVICE)
         if affordable and not device.emulated and (device.kind != "cpu" or not whole):
             self._costs.replace_profile(self._measure_device(device))
-        if instance is None or plan is None or not whole or contest.obstacle(instance):
+        if instance is None or plan is None or not whole or contest.obstacle(instance, [device]):
             return
         subgraph, feed = plan.subgraphs[0], contest.verifier.feeds[0]
         seconds = self._costs.price(instance, groups_of(plan)).subgraphs[0].predicted

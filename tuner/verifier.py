@@ -29,8 +29,6 @@ logger = logging.getLogger(__name__)
 _NEAR = 0.25
 _ENOUGH_FEEDS, _ENOUGH_QUANTISED_FEEDS = 4, 6
 """A flipped quantisation step shows on few inputs, so finding one takes more of them."""
-_ROUNDING = 10
-"""An error under this many times the tolerance is taken for rounding before it is taken for a fault."""
 _STARTS = 16
 
 
@@ -98,7 +96,7 @@ class Verifier:
         self.prepare()
         if self.is_repeatable:
             difference = _compare(program, self._matching(instance, self._expected))
-            elsewhere = any(each.device.role == "engine" for each in program.plan.subgraphs)
+            elsewhere = any(map(_is_elsewhere, program.plan.subgraphs))
             may_be_luck = _NEAR * self.tolerance < difference.error or (self.quantises and elsewhere)
             count = len(self._expected)
             if probe and may_be_luck and difference.error <= self.tolerance and self._add_probes():
@@ -118,7 +116,7 @@ class Verifier:
         that has any. It is empty if all runs on the reference.
         """
         pieces = self._pieces(instance, program)
-        pieces = [piece for piece in pieces if piece.device.role == "engine" or piece.settings.options]
+        pieces = list(filter(_is_elsewhere, pieces))
         if not pieces:
             return []
         deadline = time.monotonic() + seconds
@@ -149,7 +147,7 @@ class Verifier:
     def _narrow(
         self, instance: Instance, culprit: Culprit, known: Sequence[Feed], deadline: float
     ) -> Iterator[Culprit]:
-        if culprit.difference.error < _ROUNDING * self.tolerance and (
+        if culprit.difference.error < accuracy.ROUNDING * self.tolerance and (
             sensitive := self._sensitive_start(instance, culprit, known, deadline)
         ):
             yield sensitive
@@ -239,6 +237,11 @@ class Verifier:
     def _matching(self, instance: Instance, feeds: Sequence[Feed]) -> list[Feed]:
         """The feeds that this form of the model takes."""
         return [feed for feed in feeds if instance.takes(feed)]
+
+
+def _is_elsewhere(subgraph: Subgraph) -> bool:
+    """Whether it may compute otherwise than the reference does."""
+    return subgraph.device.role == "engine" or bool(subgraph.settings.options)
 
 
 def _compare(program: Program, known: Sequence[Feed]) -> Difference:

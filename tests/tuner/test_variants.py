@@ -1,0 +1,82 @@
+"""Engines' other settings race too, and accuracy has the last word."""
+
+import random
+from itertools import pairwise, product
+
+import numpy as np
+import pytest
+
+import trivium
+from tests.graphs import assert_right, normal, parse
+from trivium.providers.interface import Settings
+from trivium.tuner.exchange import best_runs
+
+CHAIN = parse(
+    "g (float[256, 1024] v0) => (float[256, 1024] v16) {"
+    + " ".join(f"v{i + 1} = {'Pow(v8, ten)' if i == 8 else f'Abs(v{i})'}" for i in range(16))
+    + "}",
+    ten=np.float32(10),
+)
+INPUTS = {"v0": normal(256, 1024)}
+
+
+def outcomes(graph):
+    return {entry.label: entry.outcome for entry in graph._outcome().evidence.race}
+
+
+def test_a_shortcut_wins_and_survives_in_a_saved_plan(cache_dir, tmp_path):
+    model = parse(
+        """g (float[1, 2048, 256] x) => (float[1, 256] y) {
+            a = MatMul(x, w)  b = Tanh(a)  c = MatMul(b, w)  y = Gather<axis = 1>(c, first)
+        }""",
+        w=normal(256, 256, scale=1 / 16),
+        first=0,
+    )
+    graph = trivium.compile(model, devices=["cpu"])
+    assert "narrow=on" in graph.explain()
+    graph.save_plan(tmp_path / "plan.json")
+    again = trivium.compile(model, plan=tmp_path / "plan.json")
+    assert ("narrow", "on") in again.plan.subgraphs[0].settings.options
+    assert_right(again, model, {"x": normal(1, 2048, 256, seed=3)})
+
+
+@pytest.mark.parametrize(("noise", "outcome"), [(0, "won"), (8e-6, "too close"), (1e-3, "rejected")])
+def test_faster_settings_must_keep_a_margin_and_cost_the_device_nothing(made_up, noise, outcome):
+    gpu = made_up(precisions=("f32", "f16"))
+    gpu.variants = lambda device, model: [Settings("f16", options=(("hasty", "on"),))]
+    gpu.seconds = lambda operation, precision: 2e-3 if precision == "f32" else 5e-4
+    gpu.noise = {"v1_op": noise}
+    graph = trivium.compile(CHAIN, devices=["madeup"], samples=[INPUTS])
+    assert outcomes(graph)["madeup:0, hasty"].startswith(outcome)
+    assert graph.devices == ["gpu"]
+    assert_right(graph, CHAIN, INPUTS, 5e-5)
+
+
+@pytest.mark.parametrize("noise", [8e-6, 2e-5])
+def test_a_cpu_engine_whose_early_rounding_is_amplified_keeps_the_rest(made_up, noise):
+    made_up("exact").seconds = lambda operation, precision: 2e-3
+    rounding = made_up("rounding", "cpu")
+    rounding.seconds = lambda operation, precision: 3e-3 if operation.name == "v1_op" else 1e-3
+    rounding.exact_at, rounding.noise = (), {"v1_op": noise}
+    graph = trivium.compile(CHAIN, devices=["exact", "rounding"], samples=[INPUTS])
+    assert any("regions" in label for label in outcomes(graph))
+    assert graph.plan.placement["v16_op"].provider == "rounding"
+    # With the lesser noise, the whole model on that engine is within the tolerance, and may win.
+    assert noise < 1e-5 or graph.plan.placement["v1_op"].provider == "exact"
+    assert_right(graph, CHAIN, INPUTS)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_best_runs_is_optimal(seed):
+    draw, count = random.Random(seed), 7
+    gains = {index: draw.uniform(-1, 2) for index in range(count) if draw.random() < 0.8}
+    penalty = draw.uniform(0, 1.5)
+
+    def worth(chosen):
+        moved = [index in chosen for index in range(count)]
+        return sum(gains[index] for index in chosen) - penalty * sum(a != b for a, b in pairwise(moved))
+
+    subsets = (
+        [at for at, on in zip(gains, bits, strict=True) if on] for bits in product((0, 1), repeat=len(gains))
+    )
+    assert worth(best_runs(gains, count, penalty)) == pytest.approx(max(map(worth, subsets)))
