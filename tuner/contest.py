@@ -37,7 +37,7 @@ _STILL_IN_REACH = 1.25
 _FAR_BEHIND = 4.0
 _USUAL_FINAL, _FINAL_CALLS, _FINAL_SHARE = 6.0, 32, 0.35
 """The last race gets these seconds, or time for so many calls, but at most that part of the budget."""
-_LONGEST_FINAL = 10.0
+_LONGEST_FINAL = 15.0
 _LEAST_FINAL_ROUNDS = 7
 _STORED_BYTES_A_SECOND = 300e6
 """About how fast the winner's compiled blobs go into the cache, which the budget must cover too."""

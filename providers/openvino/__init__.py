@@ -50,7 +50,8 @@ class OpenvinoProvider(Provider):
         options = applicable(model, ("unmasked", "narrow", "pointwise", "winograd", "polyphase"))
         # These do strictly less work. The rest do other work, which some CPUs are slower at.
         sure = tuple(option for option in options if option[0] in ("unmasked", "narrow"))
-        choices = dict.fromkeys((options, sure))
+        # Work stealing gains where cores differ in speed or are shared, and costs a little elsewhere.
+        choices = dict.fromkeys(((*options, ("stealing", "on")), options, sure))
         # Snippets fuses attention and elementwise chains into generated code, which can lose to oneDNN's.
         if any(operation.op_type in ("Softmax", "Attention") for operation in model.operations):
             choices[(*sure, ("snippets", "off"))] = None

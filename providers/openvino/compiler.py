@@ -123,11 +123,11 @@ def _check_edges(model: Model, converted: Any) -> None:
 def _properties(device: Device, settings: Settings) -> dict[str, Any]:
     precision = settings.precision or device.precisions[0]
     choices = dict(settings.options)
-    snippets = choices.pop("snippets", "on")
-    if precision not in device.precisions or snippets not in ("on", "off") or choices:
+    snippets, stealing = choices.pop("snippets", "on"), choices.pop("stealing", "off")
+    if precision not in device.precisions or not {snippets, stealing} <= {"on", "off"} or choices:
         raise UnsupportedError(
-            f"{device.label} does not take {settings}. It computes in {', '.join(device.precisions)}, "
-            f"and its options, each on or off, are snippets and on the CPU {', '.join(shortcuts.NAMES)}."
+            f"{device.label} does not take {settings}. It computes in {', '.join(device.precisions)}. Its "
+            f"options on the CPU, each on or off, are snippets, stealing, {', '.join(shortcuts.NAMES)}."
         )
     target = engine.target(device)
     if device.emulated:
@@ -146,6 +146,8 @@ def _properties(device: Device, settings: Settings) -> dict[str, Any]:
         optional |= {"INFERENCE_NUM_THREADS": str(settings.threads), "ENABLE_CPU_PINNING": False}
     if target == "CPU":
         optional["CPU_DENORMALS_OPTIMIZATION"] = False
+        if stealing == "on":
+            optional["TBB_PARTITIONER"] = "AUTO"
     supported = engine.supported_properties(target)
     properties = {name: value for name, value in optional.items() if name in supported}
     # Some NPU drivers lack this property; they compute in float16 regardless.

@@ -224,6 +224,6 @@ def test_a_blob_serves_only_the_shortcuts_that_made_it(monkeypatch):
 @pytest.mark.parametrize("device", ENGINES)
 def test_engines_offer_the_shortcuts_that_apply_and_name_a_mistaken_one(device):
     found, provider = find(device)
-    assert provider.variants(found, convolution())[0] == switched_on("winograd")
+    assert switched_on("winograd") in provider.variants(found, convolution())
     with pytest.raises(UnsupportedError, match="winograd is 'yes'"):
         prepare(device, convolution(), Settings(options=(("winograd", "yes"),)))
