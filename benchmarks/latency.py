@@ -16,9 +16,11 @@ FRESH_SEEDS = (101, 102, 103)
 LOOSE = 1e-2
 
 
-def race(engines, inputs, rounds, **turn):
+def race(engines, inputs, rounds, seconds=0.1):
     """The rounds of each engine, and the peers' names, faster first."""
-    times = harness.interleave({name: partial(run, inputs) for name, run in engines.items()}, rounds, **turn)
+    calls = {name: partial(run, inputs) for name, run in engines.items()}
+    # Many short turns follow a drifting machine more closely than a few long ones.
+    times = harness.interleave(calls, rounds, seconds, calls=1)
     return times, sorted(times.keys() & peers.PEERS, key=lambda name: statistics.median(times[name]))
 
 
@@ -29,7 +31,8 @@ def fresh_error(graph, reference, entry):
 
 def describe(graph):
     parts = graph.plan.subgraphs
-    devices = ", ".join(dict.fromkeys(part.device.label for part in parts))
+    labels = (" ".join((x.device.label, *map("=".join, x.settings.options))) for x in parts)
+    devices = ", ".join(dict.fromkeys(labels))
     return devices if len(parts) == 1 else f"{len(parts)} subgraphs on {devices}"
 
 
@@ -129,7 +132,7 @@ def measure_overhead(report, rounds):
 
 def main():
     parser = harness.parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=25)
     arguments = parser.parse_args()
     report = harness.Report("Latency", arguments.json)
     with harness.empty_cache():

@@ -72,11 +72,11 @@ def made_up(shape, size):
 
 
 def measure(shape, size):
-    """The least processor time of a few runs, and how far the problem and its solving raise peak memory."""
+    """The least processor time of three runs, and how far the problem and its solving raise peak memory."""
     before = harness.own_peak()
     problem = made_up(shape, size)
     times = []
-    for _ in range(3 if size <= 10_000 else 1):
+    for _ in range(3):
         start = time.process_time()
         plan = partition(problem)
         times.append(time.process_time() - start)
