@@ -65,6 +65,11 @@ def serve(
     name = check_name(name_of(model) if name is None else name)
     check_count("--max-batch", max_batch)
     check_count("--max-request-bytes", max_request_bytes)
+    if gpus and replicas is None and stages is None:
+        raise DataError(
+            "--gpus reserves GPUs for Ray's workers, and without --replicas or --stages there are none. "
+            "Add --replicas 1 or, to use this machine's GPU in this process, drop it and give --prefer gpu."
+        )
     job = Job(context.create(), model, inputs, quiet=True)
     describe(name, job.source)
     chosen = job.context._inventory.options

@@ -204,6 +204,11 @@ def test_a_port_in_use_is_reported(tmp_path, capsys):
     assert "cannot listen on 127.0.0.1" in capsys.readouterr().err
 
 
+def test_gpus_without_workers_is_refused(capsys):
+    assert main(["serve", "tiny.onnx", "--gpus", "1"]) == 1
+    assert "--replicas" in capsys.readouterr().err
+
+
 def test_a_model_that_the_protocol_cannot_carry_is_refused():
     model = load(parse("g (seq(float[2]) s) => (int64 n) { n = SequenceLength(s) }"))
     with pytest.raises(trivium.UnsupportedError, match="'s' is a sequence"):
