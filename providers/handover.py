@@ -12,7 +12,7 @@ import onnx.numpy_helper
 
 from trivium.graph.export import to_proto
 from trivium.graph.model import Model, Operation, ValueType
-from trivium.graph.operators import operators_used
+from trivium.graph.operators import bodies, find_schema, operators_used
 from trivium.graph.tensors import PACKED_BITS
 from trivium.graph.types import element_type
 from trivium.graph.weights import contiguous
@@ -49,6 +49,7 @@ def serialize(
             opsets={name: min(value, opset_limits.get(name, value)) for name, value in model.opsets.items()},
         )
     )
+    _trim_inputs(proto.graph, model.opsets.get("", 0))
     for name, array in weights.items():
         data = stored_bytes(array)
         location, offset = locate(data)
@@ -61,6 +62,16 @@ def serialize(
         for key, value in (("location", location), ("offset", offset), ("length", data.nbytes)):
             tensor.external_data.add(key=key, value=str(value))
     return proto.SerializeToString()
+
+
+def _trim_inputs(graph: onnx.GraphProto, opset: int) -> None:
+    """Leaves out trailing inputs with empty names. Such a bias of LayerNormalization crashes onnxruntime."""
+    for node in graph.node:
+        if node.input and not node.input[-1] and (schema := find_schema(node.op_type, node.domain, opset)):
+            while len(node.input) > schema.min_input and not node.input[-1]:
+                node.input.pop()
+        for body in bodies(node.attribute):
+            _trim_inputs(body, opset)
 
 
 def _without_transposed_views(model: Model) -> Model:

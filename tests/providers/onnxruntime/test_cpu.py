@@ -84,3 +84,14 @@ def test_lack_of_memory_is_a_device_error():
     run = prepare(REFERENCE, parse("(int64[2] s) => (y) { y = ConstantOfShape(s) }"))
     with pytest.raises(DeviceError, match="memory"):
         run(np.array([2**28, 2**28]))
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_a_last_input_with_an_empty_name_is_left_out(inside):
+    body = 'y = LayerNormalization(x, s, "")'
+    if inside:
+        body = f"""y = If(c) <then_branch = t () => (float[3, 4] a) {{ a {body[1:]} }},
+            else_branch = e () => (float[3, 4] b) {{ b = Neg(x) }}>"""
+    model = parse(f"(float[3, 4] x, bool c) => (y) {{ {body} }}", s=np.ones(4, np.float32))
+    (y,) = prepare(REFERENCE, model)(normal(3, 4), np.array(True))
+    np.testing.assert_allclose(y.std(axis=1), 1, rtol=1e-3)
