@@ -72,6 +72,7 @@ def _is_ordinary(value: Any) -> bool:
     """False for an empty float tensor too, whose sizes a Reshape could not infer."""
     if isinstance(value, list):
         return all(map(_is_ordinary, value))
-    if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
+    # The kind of bfloat16 and of most 8-bit floats is V.
+    if not isinstance(value, np.ndarray) or value.dtype.kind not in "fV":
         return True
     return bool(value.size and np.isfinite(value).all())

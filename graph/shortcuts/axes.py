@@ -109,5 +109,6 @@ class Slicer:
                 producer, [sources[0], sizes] if producer.op_type == "Reshape" else sources, type
             )
         if name in sketch.constants:
-            return sketch.constant(sketch.constants[name][(slice(None),) * axis + (slice(start, stop),)])
+            index = (slice(None),) * axis + (slice(start, stop),)
+            return sketch.shared((name, band), lambda: sketch.constants[name][index])
         return sketch.add_like(Operation.make("", "Slice", (), ()), [name, [start], [stop], [axis]], type)

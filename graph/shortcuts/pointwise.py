@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from trivium.graph.model import Model, Operation
 from trivium.graph.shortcuts.axes import ELEMENTWISE
 from trivium.graph.shortcuts.sketch import Operand, Sketch, is_float32, sizes_of
@@ -27,7 +25,7 @@ class _Layers:
         self.sketch, self._model = Sketch(model), model
         self._twins: dict[str, str] = {}
         self._copies: dict[str, str] = {}
-        self._products: dict[str, tuple[str, np.ndarray]] = {}
+        self._products: dict[str, tuple[str, str]] = {}
 
     def replacement(self, operation: Operation) -> str | None:
         result = operation.outputs[0]
@@ -54,7 +52,8 @@ class _Layers:
         if name not in self._twins and name not in self._copies:
             rows = sketch.add("Reshape", name, [1, 1, math.prod(sizes[:-1]), sizes[-1]])
             self._copies[name] = sketch.add("Transpose", rows, perm=[0, 3, 1, 2])
-        operands = self._twins.get(name) or self._copies[name], weights.T[:, :, None, None]
+        kernels = sketch.shared(operation.inputs[1], lambda: weights.T[:, :, None, None])
+        operands = self._twins.get(name) or self._copies[name], kernels
         self._products[operation.outputs[0]] = operands
         return sketch.add("Conv", *operands)
 

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from trivium.graph.model import Model, Operation, ValueType
-from trivium.graph.shortcuts.sketch import Sketch, is_float32
+from trivium.graph.shortcuts.sketch import Operand, Sketch, is_float32
 
 _END = 2**31 - 1
 
@@ -44,15 +44,19 @@ def _convolve(sketch: Sketch, operation: Operation) -> str | None:
     added = [stride * count - size for count, size in zip(taps, kernel, strict=True)]
     pads, extra = attributes.get("pads", [0] * 2 * rank), attributes.get("output_padding", [0] * rank)
     surplus = [added[axis] + pads[rank + axis] - extra[axis] for axis in range(rank)]
-    if min(*surplus, *pads) < 0:
+    key, nbytes = (operation.inputs[1], stride), 4 * channels * filters * math.prod(taps) * stride**rank
+    if min(*surplus, *pads) < 0 or not nbytes or not sketch.reserve(nbytes - weights.nbytes, key):
         return None
 
-    # Output stride·q + phase sums input q − tap times weight stride·tap + phase.
-    weights = np.pad(weights, [(0, 0), (0, 0), *((0, count) for count in added)])
-    weights = weights.reshape(channels, filters, *(size for count in taps for size in (count, stride)))
-    tap_axes, phase_axes = range(2, weights.ndim, 2), range(3, weights.ndim, 2)
-    weights = np.flip(weights, tuple(tap_axes)).transpose(*phase_axes, 1, 0, *tap_axes)
-    operands = [np.ascontiguousarray(weights).reshape(-1, channels, *taps)]
+    def kernels() -> np.ndarray:
+        """Output stride·q + phase sums input q − tap times weight stride·tap + phase."""
+        split = np.pad(weights, [(0, 0), (0, 0), *((0, count) for count in added)])
+        split = split.reshape(channels, filters, *(size for count in taps for size in (count, stride)))
+        tap_axes, phase_axes = range(2, split.ndim, 2), range(3, split.ndim, 2)
+        split = np.flip(split, tuple(tap_axes)).transpose(*phase_axes, 1, 0, *tap_axes)
+        return np.ascontiguousarray(split).reshape(-1, channels, *taps)
+
+    operands: list[Operand] = [sketch.shared(key, kernels)]
     operands += [np.tile(constants[name], stride**rank) for name in operation.inputs[2:] if name]
     phases = sketch.add("Conv", operation.inputs[0], *operands, pads=[count - 1 for count in taps] * 2)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ from trivium.graph.types import UNKNOWN
 Operand = str | np.ndarray | Sequence[int]
 """A value's name, or a constant. A sequence is int64."""
 
+_MOST_GROWTH = 256 << 20
+"""Bytes that one shortcut may add to a model's constants. Engines hold those two or three times."""
+
 
 class Sketch:
     """Takes new operations at any point. Those that nothing reads in the end are dropped."""
@@ -25,6 +28,8 @@ class Sketch:
         self._operations: list[Operation] = []
         self._names = Names((*model.types, *model.by_name))
         self._stem = ""
+        self._shared: dict[Hashable, str] = {}
+        self._growth = 0
 
     def rewrite(self, replacement: Callable[[Operation], str | None]) -> Model:
         """Visit the operations in order. `replacement` adds others, and returns the value that is to stand
@@ -59,6 +64,21 @@ class Sketch:
         name = self._names.fresh(f"{self._stem}/constant")
         self.constants[name], self.types[name] = array, ValueType.of(array)
         return name
+
+    def shared(self, key: Hashable, make: Callable[[], np.ndarray]) -> str:
+        """One constant for all that ask with this key, so that tied weights stay tied."""
+        if key not in self._shared:
+            self._shared[key] = self.constant(make())
+        return self._shared[key]
+
+    def reserve(self, nbytes: int, key: Hashable = None) -> bool:
+        """Whether the constants may grow by so much. One that is already shared under `key` is free."""
+        if key in self._shared:
+            return True
+        if self._growth + nbytes > _MOST_GROWTH:
+            return False
+        self._growth += nbytes
+        return True
 
     def _live(self) -> Model:
         needed, live = set(self.model.outputs), []

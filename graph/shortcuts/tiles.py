@@ -39,6 +39,12 @@ def _elements(model: Model, name: str) -> int:
     return math.prod(sizes_of(model, name) or (0,))
 
 
+def _repeats_weights(model: Model, operation: Operation, axes: list[int | None]) -> bool:
+    """Whether each tile would read all of a large weight, of which engines pack a copy for each reader."""
+    whole = (name for name, axis in zip(operation.inputs, axes, strict=True) if axis is None)
+    return any(name in model.constants and _elements(model, name) > _TILE for name in whole)
+
+
 def _region(model: Model, last: Operation, axis: int) -> set[str]:
     """The operation's output, and the large values behind it that nothing needs except in tiles."""
     region: set[str] = set()
@@ -52,7 +58,8 @@ def _region(model: Model, last: Operation, axis: int) -> set[str]:
         )
         if cut is None or others or (escapes and producer is not last):
             continue
-        if (sources := input_axes(model, producer, cut)) is not None:
+        sources = input_axes(model, producer, cut)
+        if sources is not None and not _repeats_weights(model, producer, sources):
             region.add(name)
             for source, along in zip(producer.inputs, sources, strict=True):
                 if source in model.producers and _elements(model, source) > _LARGE:

@@ -52,7 +52,7 @@ def _tile_size(model: Model, operation: Operation) -> int | None:
     return None
 
 
-def _convolve(sketch: Sketch, operation: Operation, tile: int) -> str:
+def _convolve(sketch: Sketch, operation: Operation, tile: int) -> str | None:
     model = sketch.model
     image, weights = operation.inputs[0], model.constants[operation.inputs[1]]
     batch, channels, height, width = model.types[image].sizes
@@ -62,6 +62,15 @@ def _convolve(sketch: Sketch, operation: Operation, tile: int) -> str:
     down, across = (math.ceil(size / tile) for size in result)
     count, points = batch * down * across, (tile + 2) ** 2
     to_points, kernel_to_points, from_points = _transforms(tile)
+    key = operation.inputs[1], tile
+    # Beside the kernels, there are the two tables of indices and the bias for each tile.
+    tables = 4 * count * (points + tile**2 + filters)
+    if not (sketch.reserve(4 * (points - 9) * channels * filters, key) and sketch.reserve(tables)):
+        return None
+
+    def kernels() -> np.ndarray:
+        flat = weights.transpose(2, 3, 1, 0).reshape(9, -1)
+        return (kernel_to_points @ flat).reshape(points, channels, filters)
 
     # Pixels are rows of channels, and the padding is one more row, of zeros.
     y, x, number, row, column = np.ix_(*map(range, (tile + 2, tile + 2, batch, down, across)))
@@ -73,9 +82,8 @@ def _convolve(sketch: Sketch, operation: Operation, tile: int) -> str:
     tiles = _rows(sketch, pixels, (batch * height * width + 1, channels), sources.reshape(points, count))
 
     values = sketch.add("MatMul", to_points, sketch.add("Reshape", tiles, [points, count * channels]))
-    kernels = kernel_to_points @ weights.transpose(2, 3, 1, 0).reshape(9, -1)
     values = sketch.add("Reshape", values, [points, count, channels])
-    values = sketch.add("MatMul", values, kernels.reshape(points, channels, filters))
+    values = sketch.add("MatMul", values, sketch.shared(key, kernels))
     values = sketch.add("MatMul", from_points, sketch.add("Reshape", values, [points, count * filters]))
     if len(operation.inputs) > 2 and operation.inputs[2]:
         values = sketch.add("Add", values, np.tile(model.constants[operation.inputs[2]], count))

@@ -51,7 +51,7 @@ def convert(model: Model) -> Any:
         alive.append(data)
         return _IN_MEMORY, data.ctypes.data
 
-    serialized = handover.serialize(with_native_interleaving(model), locate, {})
+    serialized = handover.serialize(model, locate, {})
     converted = engine.core().read_model(serialized)
     release_pages(model)
     return converted
@@ -83,7 +83,7 @@ def compile_model(
         if compiled is None:
             started = time.perf_counter()
             source = guard.instrument(_with_float16_weights(model) if device.emulated else model)
-            converted = convert(source)
+            converted = convert(with_native_interleaving(source) if device.space == HOST else source)
             _check_edges(source, converted)
             compiled = engine.core().compile_model(converted, engine.target(device), properties)
             blobs.weigh(time.perf_counter() - started, model.weight_bytes)

@@ -35,7 +35,7 @@ def _phases(model: Model, last: Operation) -> tuple[str, int] | None:
     if first is None or sizes is None or not _swaps_axes(first) or sizes.tolist()[:2] != [0, -1]:
         return None
     shape, channels = model.types[first.inputs[0]].shape, int(sizes[-1])
-    if not shape or not isinstance(shape[1], int) or channels < 1 or shape[1] % channels:
+    if not shape or not isinstance(shape[1], int) or not 0 < channels <= shape[1] or shape[1] % channels:
         return None
     return first.inputs[0], shape[1] // channels
 

@@ -2,6 +2,7 @@
 
 import random
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -9,7 +10,7 @@ from tests.providers.running import REFERENCE, DictionaryStore, find, normal, pa
 from trivium.graph import shortcuts
 from trivium.graph.errors import UnsupportedError
 from trivium.graph.fold import fold
-from trivium.graph.shortcuts import tiles
+from trivium.graph.shortcuts import sketch, tiles
 from trivium.providers.interface import Effort, Settings
 from trivium.tuner.accuracy import error
 
@@ -79,6 +80,46 @@ def test_a_nan_spreads_no_further_than_in_the_plain_model(device, tail):
     np.testing.assert_array_equal(fast(spoiled)[0], plain(spoiled)[0])
     np.testing.assert_array_equal(fast(x)[0], finite)
     assert 0 < error(finite, plain(x)[0]) < 1e-5
+
+
+def test_a_nan_is_noticed_in_bfloat16_too():
+    model = folded(
+        """(bfloat16[1, 32, 24, 24] x) => (y) {
+            wide = Cast<to = 1>(x)  c = Conv(wide, w)  y = Cast<to = 16>(c)
+        }""",
+        w=normal(40, 32, 3, 3),
+    )
+    x = normal(1, 32, 24, 24).astype(ml_dtypes.bfloat16)
+    x[0, 3, 10, 10] = np.nan
+    assert np.isnan(prepare(REFERENCE, model, switched_on("winograd"))(x)[0]).sum() == 40 * 3 * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "x", "w"),
+    [
+        ("pointwise", "MatMul", [16, 128], (128, 128)),
+        ("winograd", "Conv<pads = [1, 1, 1, 1]>", [1, 32, 24, 24], (32, 32, 3, 3)),
+        ("polyphase", "ConvTranspose<strides = [2]>", [1, 32, 5], (32, 32, 16)),
+    ],
+)
+def test_tied_weights_stay_tied(name, layer, x, w):
+    model = folded(f"(float{x} x) => (y) {{ a = {layer}(x, w)  y = {layer}(a, w) }}", w=normal(*w))
+    constants = check(model, name).constants.values()
+    assert sum(array.size >= np.prod(w) for array in constants) == 1
+
+
+def test_weights_grow_only_so_far(monkeypatch):
+    monkeypatch.setattr(sketch, "_MOST_GROWTH", 150_000)
+    text = "(float[1, 32, 28, 28] x) => (y) { a = Conv(x, v)  y = Conv(a, w) }"
+    model = folded(text, v=normal(32, 32, 3, 3), w=normal(32, 32, 3, 3, seed=1))
+    assert len(shape_of(check(model, "winograd"), "Conv")) == 1
+    text = "(float[1, 32, 2, 2] x) => (y) { y = ConvTranspose<strides = [64, 64]>(x, k) }"
+    assert taken(folded(text, k=normal(32, 32, 1, 1))) == ()
+
+
+def test_polyphase_leaves_empty_weights():
+    text = "(float[1, 0, 7] x) => (y) { y = ConvTranspose<strides = [2]>(x, k) }"
+    assert taken(folded(text, k=normal(0, 5, 4))) == ()
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -199,6 +240,12 @@ def test_tiles_never_hold_all_the_scores(monkeypatch):
     monkeypatch.setattr(tiles, "_TILE", 300)
     assert shape_of(check(attention(mask=normal(12, 12)), "tiles"), "Softmax") == [(2, 1, 12, 12)] * 4
     assert shape_of(check(attention(outputs="y, weights"), "tiles"), "Softmax") == [(2, 4, 12, 12)]
+
+
+def test_tiles_do_not_each_read_a_large_weight():
+    text = "(float[2048, 128] x) => (y) { scores = MatMul(x, w)  y = ReduceMax(scores, last) }"
+    assert taken(folded(text, w=normal(128, 2048), last=[1]), ["tiles"]) == ("tiles",)
+    assert taken(folded(text, w=np.zeros((128, 32768), np.float32), last=[1]), ["tiles"]) == ()
 
 
 def test_unmasked_drops_only_what_can_have_no_effect():
