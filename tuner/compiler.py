@@ -20,6 +20,7 @@ from trivium.profiles.machine import device_key
 from trivium.providers import isolation, registry
 from trivium.providers.interface import HOST, Device, Effort, Executable, Settings, Store
 from trivium.scheduler import forks
+from trivium.scheduler.exhaustion import out_of_memory
 from trivium.scheduler.program import Program
 from trivium.tuner.costs import skeleton
 from trivium.tuner.instance import Instance
@@ -91,6 +92,8 @@ class Compiler:
             raise
         except (UnsupportedError, DeviceError, DataError) as error:
             raise CompileFailure(subgraph, str(error), lost=isinstance(error, DeviceError)) from error
+        except MemoryError as error:
+            raise CompileFailure(subgraph, str(out_of_memory(error)), lost=True) from error
         finally:
             release_pages(piece)
         self._compiled[identity] = executable

@@ -103,9 +103,12 @@ class Contest:
 
         An `essential` one may use the time that is set aside for the final and for later searches.
         """
+        devices = set(devices)
+        if lost := next((device for device in devices if device.id in self.support.lost), None):
+            return f"{lost.label} has failed"
         if (self.budget.whole.remaining if essential else self.spare) == 0:
             return "the budget was spent"
-        needed = sum(self._compile_seconds.get(device, 0.0) for device in set(devices))
+        needed = sum(self._compile_seconds.get(device, 0.0) for device in devices)
         if not essential and self.budget.whole.remaining < 1.5 * needed + 8 * self._call_seconds:
             return "the rest of the budget would not cover it"
         if free_memory() < 4 * (instance.model.weight_bytes + largest_bytes(instance.sized)):
@@ -144,9 +147,13 @@ class Contest:
             return candidate
         except CompileFailure as failure:
             entry.outcome = f"failed to compile: {failure.reason}"
-            if failure.lost:
+            usual = failure.subgraph.settings == self.costs.settings
+            if failure.lost and not usual and failure.subgraph.device.kind == "cpu":
+                # A CPU is lost only for want of memory, which says nothing against the plans that fit.
+                self.disturbed = True
+            elif failure.lost:
                 self._lose(failure.subgraph.device, failure.reason)
-            elif failure.subgraph.settings == self.costs.settings:
+            elif usual:
                 for operations, reason in uncompilable(self.compiler, instance, failure, self._patience()):
                     self.support.bar(failure.subgraph.device, operations, reason)
         except StepFailure as failure:

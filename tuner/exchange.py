@@ -59,8 +59,11 @@ class Exchange:
 
     def enter_tail(self, label: str) -> None:
         """Race the longest end of the model that stays accurate: early rounding is amplified the most."""
+        self._contest.budget.announce(f"finding where {label} is accurate enough")
+        self._enter(label, self._accurate_tail())
+
+    def _accurate_tail(self) -> list[int]:
         contest, chosen = self._contest, []
-        contest.budget.announce(f"finding where {label} is accurate enough")
         # This program stays alive, so that its subgraphs are not compiled again.
         alive = [self._program(())]
         for index in reversed(self.eligible):
@@ -70,8 +73,7 @@ class Exchange:
                 break
             alive[1:] = [program]
             chosen.append(index)
-        del alive
-        self._enter(label, chosen)
+        return chosen
 
     def _enter(self, label: str, chosen: Sequence[int]) -> None:
         """If the whole is not accurate enough, the last of `chosen` is given up first."""
@@ -94,7 +96,10 @@ class Exchange:
         """The segments to move, best value first."""
         contest = self._contest
         # Both programs stay alive, so that every mix of their subgraphs needs no more compiling.
-        before, after = self._program(()), self._program(self.eligible)
+        before = self._program(())
+        after = self._program(self.eligible) if contest.spare else None
+        if after is None or contest.spare == 0:
+            return []
         gains = self._gains(before, after)
         penalty = SWITCH_SHARE * self._base.seconds
         errors = {

@@ -6,7 +6,7 @@ import dataclasses
 import math
 
 from trivium.providers.interface import Device, Precision
-from trivium.tuner.accuracy import MARGIN
+from trivium.tuner.accuracy import HALF_TOLERANCE, LEAST_HALF_TOLERANCE, MARGIN
 from trivium.tuner.contest import Candidate, Contest
 from trivium.tuner.exchange import Exchange
 
@@ -14,11 +14,11 @@ _WORTHWHILE = 1.05
 
 
 def try_lower(
-    contest: Contest, base: Candidate, device: Device, precision: Precision, *, permitted: bool
+    contest: Contest, base: Candidate, device: Device, precision: Precision, *, permitted: bool, exact: bool
 ) -> None:
     """Move what the device can take of the leader's work to it at this precision, as far as is safe.
 
-    If lower precision is not `permitted`, only note what it would gain.
+    If lower precision is not `permitted`, only note what it would gain. `exact` is as for the search.
     """
     # The options that won at full precision were chosen for its speeds and its rounding.
     exchange = Exchange(
@@ -27,17 +27,26 @@ def try_lower(
     label = f"{device.label} in {precision}"
     if not exchange.eligible:
         return
-    if not (whole := contest.build(label, base.instance, exchange.plan(exchange.eligible))):
+    plan = exchange.plan(exchange.eligible)
+    # What is permitted gains the most of all, so only a lack of time or memory keeps it out.
+    if obstacle := contest.obstacle(base.instance, [device], essential=permitted):
+        contest.skip(label, plan, obstacle)
+        return
+    if not (whole := contest.build(label, base.instance, plan)):
         return
     error, limit = whole.difference.error, MARGIN * contest.verifier.tolerance
-    if not contest.time(whole) or not math.isfinite(error):
+    if not contest.time(whole) and not whole.difference.failure:
+        return
+    if not math.isfinite(error):
         contest.reject(whole, blame=False)
         return
     gain = base.seconds / whole.seconds
     if permitted and error <= limit:
         contest.admit(whole)
         return
-    enough = 10.0 ** math.ceil(math.log10(max(error / MARGIN, 1e-3)))
+    enough = 10.0 ** math.ceil(
+        math.log10(max(error / MARGIN, HALF_TOLERANCE if exact else LEAST_HALF_TOLERANCE))
+    )
     whole.entry.outcome = f"needs tolerance={enough:g}"
     if gain < _WORTHWHILE:
         return

@@ -127,7 +127,8 @@ class Search:
             else:
                 self._try(_label(plan), instance, plan, plain=True)
                 # A device that has just lost a region gets another go with the rest.
-                if contest.finalists and sum(each[0] == device for each in plans) < _MOST_MIXES:
+                tried = contest.finalists and not contest.is_new(instance, plan)
+                if tried and sum(each[0] == device for each in plans) < _MOST_MIXES:
                     plans.append((device, *self._cheapest(device)))
 
     def _mixes(self) -> None:
@@ -168,7 +169,7 @@ class Search:
             self._lower(permitted=False)
 
     def _may_lower(self) -> bool:
-        return self._lossy and self._contest.verifier.tolerance >= LEAST_HALF_TOLERANCE
+        return self._lossy and not self._exact and self._contest.verifier.tolerance >= LEAST_HALF_TOLERANCE
 
     def _lower(self, *, permitted: bool) -> None:
         contest = self._contest
@@ -184,7 +185,7 @@ class Search:
                     sum(costs[name] for name in taken) < self._hopeless * contest.leader.seconds
                     and not device.emulated
                 ):
-                    try_lower(contest, base, device, precision, permitted=permitted)
+                    try_lower(contest, base, device, precision, permitted=permitted, exact=self._exact)
 
     def _try(
         self, label: str, instance: Instance, plan: Plan, *, plain: bool = False, optional: bool = False

@@ -58,28 +58,36 @@ class Variants:
 
     def try_settings(self) -> None:
         """The same placements with their engines' other settings, each engine's most promising first."""
-        contest, base = self._contest, self._contest.base
-        starts = [
-            each for each in self._contenders(_WITHIN_REACH) if each.error <= contest.verifier.tolerance
-        ]
-        if base is not None and base.plan.subgraphs and all(each.plan is not base.plan for each in starts):
-            starts.insert(0, Raced(base.instance, base.plan, base.entry.label, 0.0, base.seconds))
-        offers = [zip(itertools.repeat(each), self._other_settings(each)) for each in starts]
+        contest = self._contest
+        offers = [zip(itertools.repeat(each), self._other_settings(each)) for each in self._starts()]
         for start, settings in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*offers))):
             if not contest.finalists or start.seconds > _WITHIN_REACH * contest.leader.seconds:
                 continue
             device = start.main.device
             groups = [(d, settings if d == device else s, names) for d, s, names in groups_of(start.plan)]
-            plan = self._costs.price(start.instance, groups)
             label = f"{start.label}, {self._changes(settings)}"
-            seconds = self._attempt(label, start.instance, plan)
+            if obstacle := contest.obstacle(start.instance, start.plan.placement.values()):
+                contest.skip(label, start.plan, obstacle)
+                continue
+            seconds = self._attempt(label, start.instance, self._costs.price(start.instance, groups))
             start.seconds = min(start.seconds, seconds or math.inf)
+
+    def _starts(self) -> list[Raced]:
+        base, tolerance = self._contest.base, self._contest.verifier.tolerance
+        starts = [each for each in self._contenders(_WITHIN_REACH) if each.error <= tolerance]
+        if base is not None and base.plan.subgraphs and all(each.plan is not base.plan for each in starts):
+            starts.insert(0, Raced(base.instance, base.plan, base.entry.label, 0.0, base.seconds))
+        return starts
 
     def _other_settings(self, raced: Raced) -> Iterator[Settings]:
         main, model = raced.main, raced.instance.model
         if any(each.settings != self._costs.settings for each in raced.plan.subgraphs):
             return
         if model.weight_bytes > _HEAVY_BYTES:
+            return
+        # Finding which shortcuts fit takes about as much time and memory as applying them.
+        if obstacle := self._contest.obstacle(raced.instance, raced.plan.placement.values()):
+            self._contest.skip(f"{raced.label}, other settings", raced.plan, obstacle)
             return
         threads = main.settings.threads
         for variant in registry.provider(main.device.provider).variants(main.device, piece_of(model, main)):
@@ -103,14 +111,19 @@ class Variants:
             others = (x for x in contest.finalists if not x.guest and device not in x.plan.placement.values())
             base = min(others, key=lambda each: each.seconds, default=None)
             if base is not None and (raced.error > tolerance or raced.seconds < base.seconds):
-                self._rescue(base, device, next(self._other_settings(raced), raced.main.settings))
+                self._rescue(base, raced)
 
-    def _rescue(self, base: Candidate, device: Device, settings: Settings) -> None:
-        label = ", ".join(filter(None, (device.label, self._changes(settings))))
+    def _rescue(self, base: Candidate, raced: Raced) -> None:
+        device, usual = raced.main.device, raced.main.settings
         if obstacle := self._contest.obstacle(base.instance, [device]):
-            self._contest.skip(f"{label}, in part", base.plan, obstacle)
-        else:
-            Exchange(self._contest, base, device, settings).enter_tail(label)
+            self._contest.skip(f"{device.label}, in part", base.plan, obstacle)
+            return
+        # There is one attempt, and fewer threads seldom win.
+        settings = next(
+            (each for each in self._other_settings(raced) if each.threads == usual.threads), usual
+        )
+        label = ", ".join(filter(None, (device.label, self._changes(settings))))
+        Exchange(self._contest, base, device, settings).enter_tail(label)
 
     def _contenders(self, reach: float) -> list[Raced]:
         """The devices that took at most so many times the leader's time, fastest first."""

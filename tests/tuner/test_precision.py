@@ -51,6 +51,19 @@ def test_a_sensitive_region_keeps_full_precision_even_within_the_margin(gpu, noi
     assert_right(graph, MODEL, INPUTS, 5e-3)
 
 
+def test_a_model_that_must_be_exact_is_not_lowered(made_up):
+    made_up(precisions=("f32", "bf16")).noise = {"y_op": 1e-4}
+    model = parse(
+        """g (float[1024, 1024] x) => (float[1024, 1024] y) {
+            q = QuantizeLinear(x, step)  d = DequantizeLinear(q, step)  y = Tanh(d)
+        }""",
+        step=np.float32(0.1),
+    )
+    graph = trivium.compile(model, devices=["onnxruntime", "madeup"], tolerance=5e-3)
+    outcomes = {entry.label: entry.outcome for entry in graph._outcome().evidence.race}
+    assert outcomes["madeup:0 in bf16"] == "needs tolerance=0.01"
+
+
 def test_a_half_precision_device_is_used_only_when_asked_for(made_up):
     made_up("exact").seconds = lambda operation, precision: 0.005
     made_up("half", "npu", precisions=("f16",)).noise = {"y_op": 1e-3}

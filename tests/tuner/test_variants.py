@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import trivium
-from tests.graphs import assert_right, normal, parse
+from tests.graphs import assert_right, normal, parse, perceptron
+from trivium.providers import shortcutting
 from trivium.providers.interface import Settings
 from trivium.tuner.exchange import best_runs
 
@@ -64,6 +65,43 @@ def test_a_cpu_engine_whose_early_rounding_is_amplified_keeps_the_rest(made_up, 
     # With the lesser noise, the whole model on that engine is within the tolerance, and may win.
     assert noise < 1e-5 or graph.plan.placement["v1_op"].provider == "exact"
     assert_right(graph, CHAIN, INPUTS)
+
+
+def test_a_lost_device_is_not_tried_again_with_other_settings(made_up):
+    made_up("slow").seconds = lambda operation, precision: 2e-4
+    gpu = made_up()
+    gpu.seconds, compile = (lambda operation, precision: 1.7e-4), gpu.compile
+    gpu.variants = lambda device, model: [Settings(options=((name, "on"),)) for name in ("fatal", "next")]
+
+    def fragile(device, model, settings, effort):
+        if ("fatal", "on") in settings.options:
+            raise trivium.DeviceError("made-up device loss")
+        return compile(device, model, settings, effort)
+
+    gpu.compile = fragile
+    graph = trivium.compile(CHAIN, devices=["madeup", "slow"], samples=[INPUTS])
+    assert outcomes(graph)["madeup:0, next"] == "not run: madeup:0 has failed"
+    assert {device.provider for device in graph.plan.placement.values()} == {"slow"}
+
+
+def test_a_shortcut_that_runs_out_of_memory_costs_its_engine_nothing(cache_dir, monkeypatch):
+    def apply(model, names):
+        if names:
+            raise MemoryError
+        return model, ()
+
+    monkeypatch.setattr(shortcutting, "applicable", lambda model, names: (("winograd", "on"),))
+    monkeypatch.setattr(shortcutting.shortcuts, "apply", apply)
+    graph = trivium.compile(perceptron(), devices=["onnxruntime"], threads=1)
+    assert "ran out of memory" in outcomes(graph)["onnxruntime:cpu, winograd"]
+    assert outcomes(graph)["onnxruntime:cpu"] == "won"
+
+
+def test_once_the_budget_is_spent_no_shortcut_is_looked_for(cache_dir, monkeypatch):
+    monkeypatch.setattr(shortcutting, "applicable", lambda model, names: pytest.fail("it looked"))
+    graph = trivium.compile(perceptron(), devices=["cpu"], budget=1e-9)
+    labels = [entry.label for entry in graph._outcome().evidence.race]
+    assert labels == ["onnxruntime:cpu", "openvino:cpu", "onnxruntime:cpu, other settings"]
 
 
 @pytest.mark.parametrize("seed", range(30))
