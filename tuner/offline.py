@@ -65,10 +65,10 @@ def plan_from_profile(
     instance, plan = planning.estimate()
     evidence = planning.evidence(instance, profile_origin(profile))
     evidence.verification = "not verified until it is applied"
-    if profile.model(identity, known) is None:
-        evidence.notes.append(
-            "The profile has no timings of this model at these shapes: costs are estimates."
-        )
+    usual = profile.machine.cores
+    then, now = profile.devices[0].threads or usual, context.threads or usual
+    if then != now:
+        evidence.notes.append(f"The profile's times are for threads={then}, and the plan has threads={now}.")
     if missing:
         evidence.notes.append("The shapes are open, which rules out devices that need static ones.")
     return Outcome(instance, plan, evidence)

@@ -151,6 +151,8 @@ class Planning:
             if terms.inventory.has_preference
             else []
         )
+        if given is not None and self._known is None:
+            notes.append("The profile has no timings of this model at these shapes: costs are estimates.")
         return Evidence(
             origin=origin, tolerance=terms.tolerance, wishes=wishes, notes=notes, profile=profile.dumps()
         )

@@ -13,7 +13,7 @@ from trivium.partitioner.plan_file import SavedPlan
 from trivium.providers.interface import Device
 from trivium.tuner.costs import arrange, skeleton
 from trivium.tuner.instance import Instance, needed_for
-from trivium.tuner.inventory import Inventory
+from trivium.tuner.inventory import Inventory, matches
 from trivium.tuner.support import Support
 
 
@@ -84,6 +84,11 @@ def changes(saved: SavedPlan, plan: Plan) -> list[str]:
 
 def _find(device_id: str, inventory: Inventory) -> Device:
     device = inventory.find(device_id)
+    if device is None and (meant := [each.id for each in inventory.allowed if matches(device_id, each)]):
+        raise DataError(
+            f"the plan gives a subgraph's field 'device' as {device_id!r}, which is not one device's id. "
+            f"Write {' or '.join(map(repr, meant))}."
+        )
     if device is None or not inventory.allows(device):
         raise DeviceError(inventory.absence(f"the plan needs {device_id!r}, which", [device_id]))
     return device

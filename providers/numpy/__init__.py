@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from trivium.graph.errors import UnsupportedError
 from trivium.providers.interface import Device, Effort, HostExecutable, Missing, Provider, Settings
 from trivium.providers.processor import processor_name
 
@@ -34,4 +35,8 @@ class NumpyProvider(Provider):
     def compile(self, device: Device, model: Model, settings: Settings, effort: Effort) -> HostExecutable:
         from trivium.providers.numpy.execution import Interpreter
 
+        if settings.options:
+            raise UnsupportedError(
+                f"numpy has no option {settings.options[0][0]!r}. Remove it, or tune the model again."
+            )
         return Interpreter(model)

@@ -104,6 +104,32 @@ def test_a_saved_plan_is_refused_with_the_cause(made_up, path):
         trivium.compile(MODEL, plan=path)
 
 
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"device": "cpu"}, "not one device's id. Write 'onnxruntime:cpu' or"),
+        ({"device": "numpy:cpu", "settings": {"options": {"narrow": "on"}}}, "no option 'narrow'"),
+    ],
+)
+def test_a_mistaken_edit_is_named(cache_dir, path, edit, message):
+    trivium.compile(MODEL, devices=["onnxruntime"], budget=0).save_plan(path)
+    document = json.loads(path.read_text())
+    document["subgraphs"][0] |= edit
+    path.write_text(json.dumps(document))
+    with pytest.raises(trivium.TriviumError, match=message):
+        trivium.compile(MODEL, plan=path, devices=["cpu"])
+
+
+def test_a_profile_of_another_model_or_thread_count_is_noted(cache_dir):
+    assert (
+        "no timings of this model" in trivium.compile(MODEL, profile=WORKSTATION, devices=["cpu"]).explain()
+    )
+    options = CompileOptions(profile=Profile.load(WORKSTATION))
+    for threads in (None, 3):
+        outcome = plan_from_profile(load(MODEL), ContextOptions(("cpu",), threads=threads), options, Cache())
+        assert any("threads=3" in note for note in outcome.evidence.notes) == bool(threads)
+
+
 def test_a_plan_for_one_length_serves_the_others_too(made_up, path, races):
     made_up()
     model = parse("g (float[n] x) => (float[n] y) { y = Tanh(x) }")
