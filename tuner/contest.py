@@ -54,6 +54,8 @@ class Candidate:
     """Whether it needs no margin to win, as the whole graph on one device with its default settings."""
     difference: Difference = dataclasses.field(default_factory=Difference)
     guest: bool = False
+    cuts: dict[str, str] = dataclasses.field(default_factory=dict)
+    """As in `Evidence`."""
     seconds: float = 0.0
     """Its time on a scale that all candidates share, whatever the machine's load when each was timed."""
 
@@ -74,6 +76,7 @@ class Contest:
         """Whether a device was lost meanwhile, so that the result should not be remembered."""
         self.compiler = compiler
         self._seen: set[object] = set()
+        self._predicted_by_timing: list[Entry] = []
         self._compile_seconds: dict[Device, float] = {}
 
     @property
@@ -253,11 +256,16 @@ class Contest:
         longest = max(timings.values(), key=lambda timing: len(timing.rounds))
         # Earlier times follow the machine's change of speed, so that the report has one scale.
         drift = longest.median / next(each.seconds for each in timings if timings[each] is longest)
+        self.costs.rescale(drift)
         for entry in self.entries:
             entry.measured = entry.measured and entry.measured * drift
+        for entry in self._predicted_by_timing:
+            entry.predicted = entry.predicted and entry.predicted * drift
         for candidate, timing in timings.items():
             candidate.seconds = longest.median * math.exp(timing.against(longest)[0])
             candidate.entry.measured, candidate.entry.spread = candidate.seconds, timing.spread
+            if len(candidate.plan.subgraphs) == 1 and not candidate.plan.transfers:
+                self._learn(candidate)
         holder, *challengers = sorted(timings, key=lambda each: (self._handicap(each), each.seconds))
         for challenger in challengers:
             if challenger.seconds >= holder.seconds:
@@ -319,6 +327,8 @@ class Contest:
     def _record(self, label: str, plan: Plan) -> Entry:
         emulated = any(subgraph.device.emulated for subgraph in plan.subgraphs)
         self.entries.append(Entry(label, "not finished", len(plan.subgraphs), emulated, plan.predicted))
+        if _device_ids(plan) <= self.costs.measured.keys():
+            self._predicted_by_timing.append(self.entries[-1])
         return self.entries[-1]
 
     def _patience(self) -> float:

@@ -37,6 +37,7 @@ class Costs:
         self.settings = settings
         self.measured = {d: dict(seconds) for d, seconds in known.operations.items()} if known else {}
         self.regions = list(known.regions) if known else []
+        self._known_regions = tuple(each for each in self.regions if each.operations)
         self._profile_of = profile_of
         self._profiles: dict[str, DeviceProfile] = {}
         self._estimates: dict[tuple[Instance, str], Mapping[str, float]] = {}
@@ -84,6 +85,12 @@ class Costs:
             shares = {name: known[name] for name in subgraph.operations}
             self.measured.setdefault(device_id, {}).update(apportion(seconds, timers or None, shares))
 
+    def rescale(self, factor: float) -> None:
+        """Follow a change in the machine's speed."""
+        self.regions = [dataclasses.replace(each, seconds=each.seconds * factor) for each in self.regions]
+        for seconds in self.measured.values():
+            seconds.update({name: each * factor for name, each in seconds.items()})
+
     def problem(self, instance: Instance, choices: Mapping[str, Sequence[str]]) -> Problem:
         used = {device for devices in choices.values() for device in devices}
         seconds = {device: self.operations(instance, device) for device in used}
@@ -127,9 +134,34 @@ class Costs:
             problem = self.problem(instance, choices.possible)
             tasks = tuple(_discouraged(task, favoured[task.name]) for task in problem.tasks)
             plan = partition(dataclasses.replace(problem, tasks=tasks, regions=()))
-        return self.price(
+        plan = self.price(
             instance, [(each.device, self.settings, each.operations) for each in plan.subgraphs]
         )
+        groups = self._profiled_groups(instance, favoured)
+        if any(settings.options for _, settings, _ in groups):
+            tuned = self.price(instance, groups)
+            return tuned if tuned.predicted < (1 - SWITCH_SHARE) * plan.predicted else plan
+        return plan
+
+    def _profiled_groups(self, instance: Instance, choices: Mapping[str, Sequence[str]]) -> list[Group]:
+        """The quickest way through the model by regions that the profile timed, with whatever options."""
+        names, positions = tuple(instance.model.by_name), instance.model.positions
+        quickest: dict[int, tuple[float, list[Group]]] = {0: (0.0, [])}
+        for region in sorted(self._known_regions, key=lambda each: positions.get(each.operations[0], 0)):
+            start = positions.get(region.operations[0], 0)
+            stop = start + len(region.operations)
+            if (
+                start in quickest
+                and region.operations == names[start:stop]
+                and dataclasses.replace(region.settings, options=()) == self.settings
+                and all(region.device in choices[name] for name in region.operations)
+                and self.devices[region.device].space == HOST
+            ):
+                seconds, groups = quickest[start]
+                if stop not in quickest or seconds + region.seconds < quickest[stop][0]:
+                    group = self.devices[region.device], region.settings, region.operations
+                    quickest[stop] = seconds + region.seconds, [*groups, group]
+        return quickest.get(len(names), quickest[0])[1]
 
     def price(self, instance: Instance, groups: Sequence[Group]) -> Plan:
         """The plan that runs these groups, with what it is predicted to cost."""

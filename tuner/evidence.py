@@ -45,6 +45,8 @@ class Evidence(msgspec.Struct, kw_only=True):
     race: list[Entry] = []
     wishes: dict[str, str] = {}
     """The option that placed an operation, where one did."""
+    cuts: dict[str, str] = {}
+    """Why a subgraph starts at this operation, where neither a cost, a refusal nor a wish says so."""
     notes: list[str] = []
     profile: str = ""
     """The costs and refusals that it was planned with, as the text of a profile."""

@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from trivium.partitioner.plan import Plan, Subgraph
 from trivium.providers.interface import Device, Settings
 from trivium.scheduler.program import Program
-from trivium.tuner.accuracy import MARGIN
+from trivium.tuner.accuracy import MARGIN, describe
 from trivium.tuner.compiler import CompileFailure
 from trivium.tuner.contest import Candidate, Contest
 from trivium.tuner.costs import SWITCH_SHARE, Group
@@ -60,22 +60,26 @@ class Exchange:
     def enter_tail(self, label: str) -> None:
         """Race the longest end of the model that stays accurate: early rounding is amplified the most."""
         self._contest.budget.announce(f"finding where {label} is accurate enough")
-        self._enter(label, self._accurate_tail())
+        chosen, error = self._accurate_tail()
+        if (mix := self._enter(label, chosen)) is not None and error is not None:
+            cause = f"accuracy: if {self._device.label} starts a region earlier, the result {describe(error)}"
+            mix.cuts[self._segments[chosen[-1]][2][0]] = cause
 
-    def _accurate_tail(self) -> list[int]:
+    def _accurate_tail(self) -> tuple[list[int], float | None]:
+        """Its segments, last first, and the error that one more would cause, if that is what ends it."""
         contest, chosen = self._contest, []
         # This program stays alive, so that its subgraphs are not compiled again.
         alive = [self._program(())]
         for index in reversed(self.eligible):
             if contest.spare == 0 or (program := self._compiled([*chosen, index])) is None:
                 break
-            if self._error(program) > _TAIL_SHARE * self._limit:
-                break
+            if (error := self._error(program)) > _TAIL_SHARE * self._limit:
+                return chosen, error
             alive[1:] = [program]
             chosen.append(index)
-        return chosen
+        return chosen, None
 
-    def _enter(self, label: str, chosen: Sequence[int]) -> None:
+    def _enter(self, label: str, chosen: Sequence[int]) -> Candidate | None:
         """If the whole is not accurate enough, the last of `chosen` is given up first."""
         contest = self._contest
         if not chosen:
@@ -84,13 +88,14 @@ class Exchange:
         while chosen and contest.budget.remaining > 0:
             name = f"{label} for {len(chosen)} of {len(self._segments)} regions"
             if (mix := contest.build(name, self._instance, self.plan(chosen))) is None:
-                return
+                return None
             if mix.difference.error <= self._limit:
                 if contest.time(mix):
                     contest.admit(mix)
-                return
+                return mix
             mix.entry.outcome = "too close to the tolerance"
             chosen = chosen[:-1] if contest.spare else []
+        return None
 
     def _by_worth(self) -> list[int]:
         """The segments to move, best value first."""

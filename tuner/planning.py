@@ -118,6 +118,7 @@ class Planning:
         program = contest.priced(winner)
         evidence = self.evidence(winner.instance, self._origin(racing))
         evidence.race, evidence.measured = contest.entries, winner.entry.measured
+        evidence.cuts = winner.cuts
         evidence.notes += contest.notes
         if winner.entry.error is not None:
             describe_verification(evidence, verifier, winner.instance, winner.entry.error)

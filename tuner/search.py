@@ -95,12 +95,13 @@ class Search:
         )
 
     def improve(self) -> None:
-        refinements = [self._mixes, self._variants.try_tails, self._variants.try_settings]
+        variants = self._variants
+        refinements = [self._mixes, variants.try_tails, variants.try_likeliest, self._overlap]
+        refinements += [self._precision_hints, variants.try_rest]
         if all(device.kind == "cpu" for device in self._engines()) and not self._thorough:
             # Between CPU engines, settings gain more often than cuts do, and are quicker to try.
             refinements.append(refinements.pop(0))
-        stages = (self._whole_graphs, self._lossy_precisions, *refinements, self._overlap)
-        for stage in (*stages, self._precision_hints):
+        for stage in (self._whole_graphs, self._lossy_precisions, *refinements):
             try:
                 stage()
             except (CompileFailure, DeviceError) as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from trivium.partitioner.plan import Plan, Subgraph
 from trivium.providers import registry
@@ -41,6 +41,9 @@ class Raced:
         return max(self.plan.subgraphs, key=lambda subgraph: len(subgraph.operations))
 
 
+_Offer = tuple[Raced, Settings] | None
+
+
 class Variants:
     def __init__(
         self, contest: Contest, attempt: Callable[[str, Instance, Plan], float | None], *, exact: bool
@@ -48,6 +51,7 @@ class Variants:
         """`attempt` enters a labelled plan in the contest, and gives its time if it is right."""
         self._contest, self._costs, self._attempt, self._exact = contest, contest.costs, attempt, exact
         self.raced: dict[Device, Raced] = {}
+        self._rounds: Iterator[tuple[_Offer, ...]] = iter(())
 
     def note(self, candidate: Candidate) -> None:
         """Take note of a candidate that has been timed."""
@@ -56,15 +60,26 @@ class Variants:
             raced = Raced(candidate.instance, candidate.plan, label, error, candidate.seconds)
             self.raced.setdefault(raced.main.device, raced)
 
-    def try_settings(self) -> None:
-        """The same placements with their engines' other settings, each engine's most promising first."""
-        contest = self._contest
+    def try_likeliest(self) -> None:
+        """The same placements with each engine's most promising other settings."""
         offers = [zip(itertools.repeat(each), self._other_settings(each)) for each in self._starts()]
-        for start, settings in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*offers))):
+        self._rounds = itertools.zip_longest(*offers)
+        self._try_each(next(self._rounds, ()))
+
+    def try_rest(self) -> None:
+        self._try_each(itertools.chain.from_iterable(self._rounds))
+
+    def _try_each(self, offers: Iterable[_Offer]) -> None:
+        contest = self._contest
+        for start, settings in filter(None, offers):
             if not contest.finalists or start.seconds > _WITHIN_REACH * contest.leader.seconds:
                 continue
-            device = start.main.device
-            groups = [(d, settings if d == device else s, names) for d, s, names in groups_of(start.plan)]
+            groups = [
+                (device, dataclasses.replace(settings, precision=settings.precision or own.precision), names)
+                if device == start.main.device
+                else (device, own, names)
+                for device, own, names in groups_of(start.plan)
+            ]
             label = f"{start.label}, {self._changes(settings)}"
             if obstacle := contest.obstacle(start.instance, start.plan.placement.values()):
                 contest.skip(label, start.plan, obstacle)
@@ -81,9 +96,7 @@ class Variants:
 
     def _other_settings(self, raced: Raced) -> Iterator[Settings]:
         main, model = raced.main, raced.instance.model
-        if any(each.settings != self._costs.settings for each in raced.plan.subgraphs):
-            return
-        if model.weight_bytes > _HEAVY_BYTES:
+        if any(each.settings.options for each in raced.plan.subgraphs) or model.weight_bytes > _HEAVY_BYTES:
             return
         # Finding which shortcuts fit takes about as much time and memory as applying them.
         if obstacle := self._contest.obstacle(raced.instance, raced.plan.placement.values()):
@@ -91,6 +104,9 @@ class Variants:
             return
         threads = main.settings.threads
         for variant in registry.provider(main.device.provider).variants(main.device, piece_of(model, main)):
+            # A shortcut stands aside for a NaN or an infinity, so such a sample would not check it.
+            if variant.options and not self._contest.verifier.is_finite:
+                continue
             if variant.threads is None:
                 yield dataclasses.replace(variant, threads=threads)
             elif variant.threads < (threads or math.inf) and raced.seconds <= _BRIEF_SECONDS:

@@ -10,6 +10,8 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from trivium.graph.errors import DataError, UnsupportedError
 from trivium.graph.model import Model
 from trivium.graph.operators import is_random
@@ -72,6 +74,13 @@ class Verifier:
     @property
     def unchecked(self) -> set[str]:
         return self._reference.unchecked
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether the first feed and its answers are free of NaNs and infinities."""
+        self.prepare()
+        arrays = (value for value in self._expected[0].values() if isinstance(value, np.ndarray))
+        return all(np.isfinite(array).all() for array in arrays if accuracy.is_float(array.dtype))
 
     def prepare(self) -> None:
         """Run the reference on the model as it was loaded, so that folding and rewriting are checked too."""

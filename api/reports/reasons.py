@@ -127,6 +127,8 @@ class Reasons:
 
     def _cause(self, source: Subgraph, target: Subgraph) -> tuple[str, str]:
         first = target.operations[0]
+        if cause := self._outcome.evidence.cuts.get(first):
+            return first, cause
         if source.device == target.device:
             if source.settings != target.settings:
                 return first, "the engine's settings change here"
@@ -134,9 +136,10 @@ class Reasons:
         if forced := min(self._obstacles(source, target), default=None):
             return forced[1:]
         costs = [self._costs[name] for name in target.operations]
-        here = f"{count(len(costs), 'operation')} predicted to take " + duration(
-            sum(each[target.device.id] for each in costs)
-        )
+        # Operations are costed at the default settings, so only the subgraph's own time reflects others.
+        tuned = target.settings.options or target.settings.precision
+        seconds = target.predicted if tuned else sum(each[target.device.id] for each in costs)
+        here = f"{count(len(costs), 'operation')} predicted to take {duration(seconds)}"
         if not all(source.device.id in each for each in costs):
             return first, f"cost: {here} on {target.device.label}"
         there = duration(sum(each[source.device.id] for each in costs))

@@ -19,6 +19,13 @@ CHAIN = parse(
     ten=np.float32(10),
 )
 INPUTS = {"v0": normal(256, 1024)}
+FIRST_ROW = parse(
+    """g (float[1, 2048, 256] x) => (float[1, 256] y) {
+        a = MatMul(x, w)  b = Tanh(a)  c = MatMul(b, w)  y = Gather<axis = 1>(c, first)
+    }""",
+    w=normal(256, 256, scale=1 / 16),
+    first=0,
+)
 
 
 def outcomes(graph):
@@ -26,19 +33,40 @@ def outcomes(graph):
 
 
 def test_a_shortcut_wins_and_survives_in_a_saved_plan(cache_dir, tmp_path):
-    model = parse(
-        """g (float[1, 2048, 256] x) => (float[1, 256] y) {
-            a = MatMul(x, w)  b = Tanh(a)  c = MatMul(b, w)  y = Gather<axis = 1>(c, first)
-        }""",
-        w=normal(256, 256, scale=1 / 16),
-        first=0,
-    )
+    model = FIRST_ROW
     graph = trivium.compile(model, devices=["cpu"])
     assert "narrow=on" in graph.explain()
     graph.save_plan(tmp_path / "plan.json")
     again = trivium.compile(model, plan=tmp_path / "plan.json")
     assert ("narrow", "on") in again.plan.subgraphs[0].settings.options
     assert_right(again, model, {"x": normal(1, 2048, 256, seed=3)})
+
+
+def test_a_profile_carries_a_shortcut_to_the_plan(cache_dir, tmp_path):
+    context, path = (
+        trivium.create_context(devices=["onnxruntime:cpu", "openvino:cpu"]),
+        tmp_path / "profile.json",
+    )
+    path.write_text(context.compile(FIRST_ROW)._outcome().profile.dumps())
+    assert ("narrow", "on") in context.compile(FIRST_ROW, profile=path).plan.subgraphs[0].settings.options
+    placement = context.compile(
+        FIRST_ROW, profile=path, pin={"b_op": "openvino", "c_op": "onnxruntime"}
+    ).plan.placement
+    assert (placement["b_op"].provider, placement["c_op"].provider) == ("openvino", "onnxruntime")
+
+
+def test_no_shortcut_races_on_a_sample_that_would_not_check_it(cache_dir):
+    sample = {"x": np.full((1, 2048, 256), np.nan, np.float32)}
+    assert "narrow" not in trivium.compile(FIRST_ROW, devices=["onnxruntime"], samples=[sample]).explain()
+
+
+def test_other_settings_keep_a_lower_precision(made_up):
+    gpu = made_up(precisions=("f32", "f16"))
+    gpu.variants = lambda device, model: [Settings(options=(("hasty", "on"),))]
+    gpu.seconds = lambda operation, precision: 2e-3 if precision == "f32" else 5e-4
+    graph = trivium.compile(CHAIN, devices=["madeup"], samples=[INPUTS], tolerance=1e-2)
+    times = {entry.label: entry.measured for entry in graph._outcome().evidence.race}
+    assert times["madeup:0 in f16, hasty"] < times["madeup:0"]
 
 
 @pytest.mark.parametrize(("noise", "outcome"), [(0, "won"), (8e-6, "too close"), (1e-3, "rejected")])
@@ -57,13 +85,14 @@ def test_faster_settings_must_keep_a_margin_and_cost_the_device_nothing(made_up,
 def test_a_cpu_engine_whose_early_rounding_is_amplified_keeps_the_rest(made_up, noise):
     made_up("exact").seconds = lambda operation, precision: 2e-3
     rounding = made_up("rounding", "cpu")
-    rounding.seconds = lambda operation, precision: 3e-3 if operation.name == "v1_op" else 1e-3
+    rounding.seconds = lambda operation, precision: 1e-3
     rounding.exact_at, rounding.noise = (), {"v1_op": noise}
     graph = trivium.compile(CHAIN, devices=["exact", "rounding"], samples=[INPUTS])
     assert any("regions" in label for label in outcomes(graph))
     assert graph.plan.placement["v16_op"].provider == "rounding"
     # With the lesser noise, the whole model on that engine is within the tolerance, and may win.
     assert noise < 1e-5 or graph.plan.placement["v1_op"].provider == "exact"
+    assert len(graph.plan.subgraphs) == 1 or "accuracy: if rounding:0 starts a region" in graph.explain()
     assert_right(graph, CHAIN, INPUTS)
 
 
