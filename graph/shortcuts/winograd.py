@@ -17,7 +17,7 @@ from trivium.graph.shortcuts.sketch import Sketch, is_float32, sizes_of
 _POINTS = (0, 1, -1, 0.5, -2)
 """Infinity is the last. Points near 1 in size keep the error to about 1e-6."""
 _LEAST_CHANNELS = 32
-_LEAST_TILES = 32
+_LEAST_TILES = 25
 """The transformed weights are (m+2)²/9 times as large, and with fewer tiles loading them takes longer."""
 _MOST_BYTES = 32 << 20
 """The transforms gain only while the tiles stay in cache."""
@@ -45,7 +45,7 @@ def _tile_size(model: Model, operation: Operation) -> int | None:
         return None
     if not all(name in model.constants for name in operation.inputs[2:] if name):
         return None
-    for tile in (4, 2):
+    for tile in (4, 3, 2):
         count = result[0] * math.ceil(result[2] / tile) * math.ceil(result[3] / tile)
         if count >= _LEAST_TILES:
             return tile if 4 * count * (tile + 2) ** 2 * max(weights.shape[:2]) <= _MOST_BYTES else None

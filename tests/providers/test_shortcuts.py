@@ -56,6 +56,12 @@ def test_winograd_on_any_size_and_padding(seed):
     assert "Conv" not in {operation.op_type for operation in rewritten.operations}
 
 
+@pytest.mark.parametrize(("size", "points"), [(10, 16), (14, 25), (19, 36)])
+def test_winograd_takes_the_largest_tile_that_the_image_has_enough_of(size, points):
+    rewritten = check(convolution(1, size, size), "winograd")
+    assert (points, 32, 40) in {array.shape for array in rewritten.constants.values()}
+
+
 @pytest.mark.parametrize(
     "model",
     [
