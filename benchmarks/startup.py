@@ -64,7 +64,7 @@ def measure(report, entry, folder, budget, rounds):
 
 def main():
     parser = harness.parser(__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--budget", type=float, help=f"seconds for tuning; default {DEFAULT_BUDGET:g}")
     arguments = parser.parse_args()
     report = harness.Report("Start-up, imports included", arguments.json)

@@ -195,7 +195,7 @@ def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--only", choices=["simulated", "real"], help="leave the other half out")
     parser.add_argument("--budget", type=float, default=10.0, help="seconds for each kind of tuning")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--seconds", type=float, default=0.5, help="for one contender's turn")
     arguments = parser.parse_args()
     report = harness.Report("Throughput", arguments.json)

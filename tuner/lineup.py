@@ -14,6 +14,9 @@ from trivium.scheduler.program import MOST_FRAMES
 from trivium.scheduler.replicas import HOST_HARDWARE, Replica, Team, hardware_shares
 from trivium.tuner.routing import Route
 
+_BRIEF_SECONDS = 0.002
+"""Between requests this brief, a core would idle for a part of its time that counts."""
+
 
 class Member:
     """A verified plan, with its own failover, as a replica."""
@@ -67,13 +70,14 @@ class Lineup:
 
 
 def width(plan: Plan) -> int:
-    """How many requests to run at once: what the hardware can take, and one more so that it never waits."""
+    """How many requests to run at once: what the hardware can take, and one more if it would else wait."""
     shares = hardware_shares(plan)
     settings = [each.settings for each in plan.subgraphs if each.device.hardware == HOST_HARDWARE]
     cores = Machine.current().cores
     streams = max((max(s.concurrency, cores // (s.threads or cores)) for s in settings), default=1)
     if all(each.device.kind == "cpu" for each in plan.subgraphs):
-        return streams + 1
+        # With a request on every core, one more would share a core and its caches with another.
+        return streams + (streams == 1 or plan.predicted < _BRIEF_SECONDS)
     return min(len(shares) + streams, MOST_FRAMES)
 
 

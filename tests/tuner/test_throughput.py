@@ -1,5 +1,6 @@
 """What `map` tunes itself to: replicas, a pipeline or an engine's settings, verified and remembered."""
 
+import dataclasses
 import itertools
 import re
 import threading
@@ -13,7 +14,7 @@ from tests.graphs import expected, normal, parse, perceptron
 from trivium.profiles.machine import Machine
 from trivium.providers.interface import Settings
 from trivium.scheduler import failover
-from trivium.tuner import recruiting, throughput
+from trivium.tuner import lineup, recruiting, throughput
 from trivium.tuner.accuracy import error
 
 MODEL = perceptron(2)
@@ -112,6 +113,15 @@ def test_devices_on_the_same_hardware_give_one_replica(device):
     with trivium.compile(MODEL, devices=["one", "two"]) as graph:
         tune(graph)
         assert len(graph._throughput.reported.members) == 1
+
+
+@pytest.mark.parametrize(("concurrency", "seconds", "width"), [(4, 0.1, 4), (4, 1e-4, 5), (1, 0.1, 2)])
+def test_long_requests_do_not_outnumber_the_cpus_streams(concurrency, seconds, width):
+    plan = trivium.compile(perceptron(), devices=["onnxruntime:cpu"], budget=0).plan
+    part = dataclasses.replace(
+        plan.subgraphs[0], settings=Settings(concurrency=concurrency), predicted=seconds
+    )
+    assert lineup.width(dataclasses.replace(plan, subgraphs=(part,))) == width
 
 
 def test_a_wrong_device_never_answers(device):
