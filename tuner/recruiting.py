@@ -41,7 +41,7 @@ Options = Mapping[Device, tuple[tuple[str, str], ...]]
 """Each engine's `Settings.options`."""
 
 _BURST_SECONDS = 0.08
-_MOST_ROUNDS = 7
+_MOST_ROUNDS = 15
 _CLEAR = 1.2
 """One side wins at once if it has been this many times faster in every timing."""
 _IN_REACH = 1.6
