@@ -41,8 +41,10 @@ _LONGEST_FINAL = 15.0
 _LEAST_FINAL_ROUNDS = 7
 _STORED_BYTES_A_SECOND = 300e6
 """About how fast the winner's compiled blobs go into the cache, which the budget must cover too."""
-_PLAIN, _VARIANT, _SPLIT, _MARGINAL = (0, 0.0), (1, CLOSE_ENOUGH), (2, CLOSE_ENOUGH), (2, 0.05)
-"""By how many standard errors, and by what fraction, each sort of candidate must beat the sorts before it."""
+_PLAIN, _VARIANT, _SPLIT, _MARGINAL = (0, 0.0), (1, CLOSE_ENOUGH), (2, CLOSE_ENOUGH), (2, 0.2)
+"""By how many standard errors, and by what fraction, each sort of candidate must beat the sorts before it.
+
+A marginal one may exceed the tolerance on other inputs, as OpenVINO on Whisper does by three times."""
 
 
 @dataclass(eq=False)
