@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from trivium.compiled import Graph
     from trivium.context import Context, compile, create_context, devices
     from trivium.graph.custom import CustomOperator
-    from trivium.session import InferenceSession
+    from trivium.onnxruntime.session import InferenceSession
     from trivium.webnn.builder import GraphBuilder, Operand
     from trivium.webnn.tensor import Tensor
 
@@ -42,7 +42,7 @@ _HOMES = {
     "CustomOperator": "trivium.graph.custom",
     "DistributedGraph": "trivium.cluster.distributed",
     "Graph": "trivium.compiled",
-    "InferenceSession": "trivium.session",
+    "InferenceSession": "trivium.onnxruntime.session",
     "GraphBuilder": "trivium.webnn.builder",
     "Operand": "trivium.webnn.operand",
     "Tensor": "trivium.webnn.tensor",

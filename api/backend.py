@@ -14,9 +14,9 @@ import onnx.helper
 from trivium import context
 from trivium.compiled import Graph
 from trivium.graph.errors import DataError, DeviceError, ModelError
-from trivium.graph.load import load
 from trivium.graph.model import ValueType
-from trivium.graph.types import type_proto
+from trivium.graph.onnx.load import load
+from trivium.graph.onnx.types import type_proto
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from trivium.graph.errors import DataError, UnsupportedError
-from trivium.graph.types import DTYPES, element_type
+from trivium.graph.onnx.types import DTYPES, element_type
 from trivium.providers.onnxruntime import engine
 
 

@@ -14,8 +14,8 @@ import msgspec
 
 from trivium import progress
 from trivium.graph.errors import DataError
-from trivium.graph.load import promote
 from trivium.graph.model import Model, ValueType
+from trivium.graph.onnx.load import promote
 from trivium.inputs import Inputs
 from trivium.partitioner import plan_file
 from trivium.partitioner.plan import Plan

@@ -12,8 +12,8 @@ from trivium import progress
 from trivium.compiled import Graph
 from trivium.graph.custom import CustomOperator
 from trivium.graph.errors import DataError
-from trivium.graph.load import load
 from trivium.graph.model import Model
+from trivium.graph.onnx.load import load
 from trivium.partitioner import plan_file
 from trivium.profiles.cache import Cache
 from trivium.profiles.machine import staleness

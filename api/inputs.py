@@ -11,7 +11,7 @@ import onnx
 
 from trivium.graph.errors import DataError
 from trivium.graph.model import ValueType
-from trivium.graph.types import value_type
+from trivium.graph.onnx.types import value_type
 
 _STRING = np.dtype(object)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import harness
 from trivium.partitioner.check import check_plan
-from trivium.partitioner.partition import partition
+from trivium.partitioner.latency.partition import partition
 from trivium.partitioner.problem import Link, Problem, Region, Task
 from trivium.providers.interface import HOST, Device
 

@@ -12,9 +12,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from trivium.graph.errors import DataError, TriviumError
-from trivium.partitioner.balance import balance
+from trivium.partitioner.pipeline.balance import balance
+from trivium.partitioner.pipeline.stages import PipelineProblem, Worker
 from trivium.partitioner.problem import Task
-from trivium.partitioner.stages import PipelineProblem, Worker
 
 FOLDER = Path(__file__).resolve().parents[2] / "shared" / "placement-graphs"
 OPTIMA = {

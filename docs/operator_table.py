@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 
 from tests.node_cases import NodeCase, node_cases
-from trivium.graph.fold import fold, shape_inputs
-from trivium.graph.load import load
 from trivium.graph.model import Model
+from trivium.graph.onnx.load import load
+from trivium.graph.passes.fold import fold, shape_inputs
 from trivium.providers import registry
 from trivium.providers.interface import Device
 from trivium.providers.wgpu.operators.table import NEWEST_OPSET, OPERATORS

@@ -12,7 +12,7 @@ import xxhash
 
 from trivium.graph import limits
 from trivium.graph.model import Model, ValueType
-from trivium.graph.types import element_type
+from trivium.graph.onnx.types import element_type
 from trivium.graph.weights import contiguous, release_pages
 
 _REMEMBERED_BYTES = 16 * limits.KIB

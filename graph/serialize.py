@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from trivium.graph.custom import CustomOperator
 from trivium.graph.errors import ModelError
 from trivium.graph.model import Dimension, Metadata, Model, Operation, ValueType
-from trivium.graph.types import DTYPES, element_type
+from trivium.graph.onnx.types import DTYPES, element_type
 
 _FORMAT = 1
 _Type = tuple[int | None, tuple[Dimension, ...] | None, bytes | None]

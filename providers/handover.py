@@ -10,11 +10,11 @@ import onnx
 import onnx.defs
 import onnx.numpy_helper
 
-from trivium.graph.export import to_proto
 from trivium.graph.model import Model, Operation, ValueType
+from trivium.graph.onnx.export import to_proto
+from trivium.graph.onnx.tensors import PACKED_BITS
+from trivium.graph.onnx.types import element_type
 from trivium.graph.operators import bodies, find_schema, operators_used
-from trivium.graph.tensors import PACKED_BITS
-from trivium.graph.types import element_type
 from trivium.graph.weights import contiguous
 
 # Shape inference reads small constants, and cannot read external ones.

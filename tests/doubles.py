@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from trivium import DeviceError, UnsupportedError
-from trivium.graph.extract import extract
 from trivium.graph.model import ValueType
+from trivium.graph.passes.extract import extract
 from trivium.providers import registry
 from trivium.providers.interface import (
     Device,

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trivium.graph.errors import DataError, DeviceError, UnsupportedError
-from trivium.graph.export import to_proto
-from trivium.graph.extract import extract
 from trivium.graph.fingerprint import fingerprint
 from trivium.graph.model import Model
+from trivium.graph.onnx.export import to_proto
+from trivium.graph.passes.extract import extract
 from trivium.graph.weights import check_unchanged, release_pages
 from trivium.partitioner.check import check_plan
 from trivium.partitioner.plan import Plan, Subgraph

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from trivium.graph.errors import UnsupportedError
 from trivium.partitioner.assemble import from_groups
-from trivium.partitioner.partition import partition
+from trivium.partitioner.latency.partition import partition
 from trivium.partitioner.plan import Plan, Subgraph
 from trivium.partitioner.problem import Link, Problem, Region, Task
 from trivium.profiles.estimate import apportion, estimate

@@ -6,7 +6,7 @@ import dataclasses
 import time
 from collections.abc import Iterator, Sequence
 
-from trivium.graph.extract import extract
+from trivium.graph.passes.extract import extract
 from trivium.partitioner.plan import Subgraph
 from trivium.scheduler.background import exiting
 from trivium.tuner.compiler import CompileFailure, Compiler

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from trivium.graph import rewrite
 from trivium.graph.errors import DataError
-from trivium.graph.extract import extract
-from trivium.graph.fold import fold
 from trivium.graph.model import Model, Operation
+from trivium.graph.passes import rewrite
+from trivium.graph.passes.extract import extract
+from trivium.graph.passes.fold import fold
 from trivium.scheduler.frame import Residence
 
 Shapes = Mapping[str, tuple[int, ...]]

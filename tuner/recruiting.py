@@ -208,7 +208,7 @@ class Recruiting:
         engines = self._engines()
         if len({device.hardware for device in engines}) < 2:
             return None
-        from trivium.partitioner.pipeline import partition_pipeline, stage_loads
+        from trivium.partitioner.pipeline.search import partition_pipeline, stage_loads
 
         planning = self._planning
         try:

@@ -7,8 +7,8 @@ import math
 from collections.abc import Sequence
 
 from trivium.graph.errors import DeviceError, UnsupportedError
-from trivium.graph.extract import extract
 from trivium.graph.model import Model
+from trivium.graph.passes.extract import extract
 from trivium.partitioner.assemble import assemble
 from trivium.providers.interface import Device, Settings
 from trivium.scheduler.program import Program

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from trivium.graph.errors import DataError, DeviceError, UnsupportedError
-from trivium.partitioner.overlap import partition_for_overlap
+from trivium.partitioner.overlap.search import partition_for_overlap
 from trivium.partitioner.plan import Plan
 from trivium.profiles.measure import SECONDS_PER_DEVICE
 from trivium.profiles.profile import DeviceProfile

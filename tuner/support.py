@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from trivium.graph import rewrite
 from trivium.graph.errors import DeviceError, UnsupportedError
 from trivium.graph.model import Model
+from trivium.graph.passes import rewrite
 from trivium.providers import registry
 from trivium.providers.interface import HOST, Device
 from trivium.tuner.accuracy import LEAST_HALF_TOLERANCE

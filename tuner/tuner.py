@@ -15,8 +15,8 @@ import numpy as np
 
 from trivium.graph.errors import DataError, DeviceError, UnsupportedError
 from trivium.graph.fingerprint import fingerprint
-from trivium.graph.fold import fold, shape_inputs
 from trivium.graph.model import Model
+from trivium.graph.passes.fold import fold, shape_inputs
 from trivium.partitioner import plan_file
 from trivium.partitioner.plan import Plan
 from trivium.profiles.machine import device_key, environment_key

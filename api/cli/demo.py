@@ -10,8 +10,8 @@ from trivium.cli.flags import Budget, CompileFlags, ContextFlags, InputFlags, Se
 from trivium.cli.job import Job
 from trivium.cli.output import Output
 from trivium.graph.errors import DeviceError, UnsupportedError
-from trivium.graph.load import load
 from trivium.graph.model import Model
+from trivium.graph.onnx.load import load
 from trivium.mobilenet import mobilenet_v2
 from trivium.providers import registry
 from trivium.reports import text

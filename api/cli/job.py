@@ -13,9 +13,9 @@ from trivium.cli.output import notice
 from trivium.compiled import Graph
 from trivium.context import Context
 from trivium.graph.errors import DataError
-from trivium.graph.fold import fold
-from trivium.graph.load import load, promote
 from trivium.graph.model import Model
+from trivium.graph.onnx.load import load, promote
+from trivium.graph.passes.fold import fold
 from trivium.inputs import Inputs
 from trivium.partitioner import plan_file
 from trivium.reports import wording

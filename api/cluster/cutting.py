@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from trivium.graph.errors import UnsupportedError
-from trivium.graph.extract import extract
 from trivium.graph.model import Model
-from trivium.partitioner.balance import balance
+from trivium.graph.passes.extract import extract
+from trivium.partitioner.pipeline.balance import balance
+from trivium.partitioner.pipeline.stages import PipelineProblem, Stage, Worker
 from trivium.partitioner.problem import Link
-from trivium.partitioner.stages import PipelineProblem, Stage, Worker
 from trivium.partitioner.units import tied_tasks
 from trivium.profiles.estimate import estimate
 from trivium.profiles.profile import DeviceProfile

@@ -19,9 +19,9 @@ from trivium.cluster.options import Options
 from trivium.cluster.shipping import SharedModel
 from trivium.cluster.worker import Job
 from trivium.graph.errors import DataError, UnsupportedError
-from trivium.graph.fold import fold
 from trivium.graph.model import Model
 from trivium.graph.operators import is_random
+from trivium.graph.passes.fold import fold
 from trivium.partitioner.problem import Link
 from trivium.reports import wording
 from trivium.tuner import accuracy

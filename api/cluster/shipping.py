@@ -12,8 +12,8 @@ import numpy as np
 from trivium.cluster.runtime import connect
 from trivium.graph.custom import CustomOperator
 from trivium.graph.errors import DeviceError
-from trivium.graph.load import load
 from trivium.graph.model import Model
+from trivium.graph.onnx.load import load
 from trivium.graph.serialize import pack, unpack
 from trivium.graph.weights import contiguous, release_pages
 

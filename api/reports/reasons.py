@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import msgspec
 
-from trivium.partitioner.alternatives import alternatives
+from trivium.partitioner.latency.alternatives import alternatives
 from trivium.partitioner.plan import Subgraph
 from trivium.reports.wording import count, duration
 from trivium.tuner.accuracy import LEAST_HALF_TOLERANCE

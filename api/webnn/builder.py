@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trivium.graph.errors import DataError
-from trivium.graph.export import to_proto
+from trivium.graph.onnx.export import to_proto
 from trivium.tuner.options import DEFAULT_BUDGET, CompileOptions
 from trivium.webnn.built import BuiltGraph
 from trivium.webnn.call import Call, Recipe

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from trivium.graph.errors import DataError, DeviceError, ModelError
-from trivium.graph.fold import fold
 from trivium.graph.model import ValueType
+from trivium.graph.passes.fold import fold
 from trivium.partitioner.plan import Plan
 from trivium.providers.interface import Device
 from trivium.scheduler.frame import Frame, Residence, StepRefusal

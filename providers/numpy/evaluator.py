@@ -13,8 +13,8 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from trivium.graph.custom import CustomOperator
-from trivium.graph.export import to_proto
 from trivium.graph.model import Model, Operation, ValueType
+from trivium.graph.onnx.export import to_proto
 from trivium.providers.numpy.custom import call_function
 from trivium.providers.probing import isolate
 

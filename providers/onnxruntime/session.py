@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from trivium.graph import shortcuts
 from trivium.graph.errors import UnsupportedError
 from trivium.graph.model import Model
+from trivium.graph.passes import shortcuts
 from trivium.graph.weights import release_pages
 from trivium.providers import handover
 from trivium.providers.interface import Device, Settings

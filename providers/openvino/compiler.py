@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from trivium.graph import shortcuts
 from trivium.graph.errors import DeviceError, TriviumError, UnsupportedError
 from trivium.graph.model import Model, ValueType
+from trivium.graph.passes import shortcuts
 from trivium.graph.weights import release_pages
 from trivium.providers import handover
 from trivium.providers.interface import HOST, Device, Effort, Settings, Store

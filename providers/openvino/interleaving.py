@@ -6,7 +6,7 @@ import importlib
 from functools import cache
 
 from trivium.graph.model import Model, Operation
-from trivium.graph.shortcuts.sketch import Sketch
+from trivium.graph.passes.shortcuts.sketch import Sketch
 from trivium.providers.openvino import engine
 
 _OPERATOR = "TriviumInterleave"

@@ -23,7 +23,7 @@ import psutil
 
 import trivium
 from tests.api.kinds import KINDS, X, decoder, plain
-from tests.graph.test_mutations import MODELS, NUMBERS, mutate_bytes, mutate_fields
+from tests.graph.onnx.test_mutations import MODELS, NUMBERS, mutate_bytes, mutate_fields
 from tests.graphs import normal, parse
 from tests.node_cases import node_cases
 

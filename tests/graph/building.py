@@ -6,8 +6,8 @@ import onnx.numpy_helper
 import onnx.parser
 import onnxruntime
 
-from trivium.graph.export import to_proto
 from trivium.graph.model import Model
+from trivium.graph.onnx.export import to_proto
 
 
 def parse(text, opset=21, ir_version=10, **weights):

@@ -10,11 +10,11 @@ import pytest
 from tests.graph.building import CONTROL_FLOW, FUNCTIONS, HEADS, floats, parse, run
 from trivium.graph import fingerprint as fingerprinting
 from trivium.graph.errors import ModelError
-from trivium.graph.export import EXTERNAL_LOCATION, to_proto
-from trivium.graph.extract import extract
 from trivium.graph.fingerprint import fingerprint
-from trivium.graph.fold import fold
-from trivium.graph.load import load
+from trivium.graph.onnx.export import EXTERNAL_LOCATION, to_proto
+from trivium.graph.onnx.load import load
+from trivium.graph.passes.extract import extract
+from trivium.graph.passes.fold import fold
 from trivium.graph.serialize import pack, unpack
 
 DIAMOND = """g (float[n] x, float[n] u) => (float[n] y, float[n] b) {

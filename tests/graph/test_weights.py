@@ -10,13 +10,13 @@ import pytest
 from onnx import TensorProto, helper
 
 from tests.graph.building import floats, parse
-from trivium.graph import tensors
 from trivium.graph.errors import ModelError, UnsupportedError
-from trivium.graph.export import to_proto
 from trivium.graph.fingerprint import fingerprint
-from trivium.graph.fold import fold
-from trivium.graph.hub import HubFile
-from trivium.graph.load import load
+from trivium.graph.onnx import tensors
+from trivium.graph.onnx.export import to_proto
+from trivium.graph.onnx.hub import HubFile
+from trivium.graph.onnx.load import load
+from trivium.graph.passes.fold import fold
 from trivium.graph.weights import check_unchanged, contiguous, release_pages
 
 posix_only = pytest.mark.skipif(os.name == "nt", reason="needs links, and files that can change while mapped")

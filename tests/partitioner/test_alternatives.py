@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from tests.partitioner.problems import CPU, CPU2, GPU, NPU, problem_of, random_problem, task
-from trivium.partitioner.alternatives import alternatives
 from trivium.partitioner.assemble import assemble
+from trivium.partitioner.latency.alternatives import alternatives
 from trivium.partitioner.problem import Region
 
 

@@ -3,10 +3,10 @@
 import random
 
 from tests.partitioner.problems import CPU, CPU2, problem_of, random_problem, task
-from trivium.partitioner import sweep
-from trivium.partitioner.branches import post_dominators
+from trivium.partitioner.latency import sweep
+from trivium.partitioner.latency.moves import Mover, polish
 from trivium.partitioner.memory import Memory
-from trivium.partitioner.moves import Mover, polish
+from trivium.partitioner.overlap.branches import post_dominators
 from trivium.partitioner.problem import Region
 from trivium.partitioner.units import Layout, Units
 

@@ -7,8 +7,8 @@ import pytest
 from tests.partitioner.problems import CPU, CPU2, GPU, NPU, problem_of, random_problem, task
 from trivium.partitioner.assemble import from_groups
 from trivium.partitioner.check import check_plan
-from trivium.partitioner.overlap import makespan, partition_for_overlap
-from trivium.partitioner.partition import partition
+from trivium.partitioner.latency.partition import partition
+from trivium.partitioner.overlap.search import makespan, partition_for_overlap
 
 
 def towers(devices, count=2, depth=3, stem=True, **fields):

@@ -10,7 +10,7 @@ from tests.partitioner.problems import CPU, CPU2, GPU, NPU, problem_of, random_p
 from trivium.graph.errors import DataError, UnsupportedError
 from trivium.partitioner.assemble import assemble
 from trivium.partitioner.check import check_plan
-from trivium.partitioner.partition import partition
+from trivium.partitioner.latency.partition import partition
 from trivium.partitioner.problem import Region
 
 

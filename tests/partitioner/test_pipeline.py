@@ -15,14 +15,14 @@ import pytest
 from benchmarks import placement
 from tests.partitioner.problems import CPU, CPU2, GPU, NPU, problem_of, random_problem, task
 from trivium.graph.errors import DataError, UnsupportedError
-from trivium.partitioner import balance as balance_module
-from trivium.partitioner.balance import balance
 from trivium.partitioner.check import check_plan
-from trivium.partitioner.cuts import all_cuts
-from trivium.partitioner.loads import PipelineUnits
-from trivium.partitioner.pipeline import partition_pipeline, stage_loads
+from trivium.partitioner.pipeline import balance as balance_module
+from trivium.partitioner.pipeline.balance import balance
+from trivium.partitioner.pipeline.cuts import all_cuts
+from trivium.partitioner.pipeline.loads import PipelineUnits
+from trivium.partitioner.pipeline.search import partition_pipeline, stage_loads
+from trivium.partitioner.pipeline.stages import PipelineProblem, Worker
 from trivium.partitioner.problem import Region
-from trivium.partitioner.stages import PipelineProblem, Worker
 
 
 def largest_load(document, stages):

@@ -9,7 +9,7 @@ import onnx.checker
 import pytest
 
 from trivium.graph.errors import DeviceError, UnsupportedError
-from trivium.graph.export import to_proto
+from trivium.graph.onnx.export import to_proto
 from trivium.profiles import measure
 from trivium.profiles.cache import Cache
 from trivium.profiles.estimate import default_profile, estimate

@@ -10,7 +10,7 @@ import onnx.numpy_helper
 import onnx.parser
 
 from trivium.graph.errors import UnsupportedError
-from trivium.graph.load import load
+from trivium.graph.onnx.load import load
 from trivium.providers import registry
 from trivium.providers.interface import HOST, Effort, Settings
 

@@ -10,9 +10,9 @@ import pytest
 
 from tests.providers.running import REFERENCE, error, find, normal, parse, prepare, refusals
 from trivium.graph.errors import DataError, UnsupportedError
-from trivium.graph.export import to_proto
-from trivium.graph.fold import fold
-from trivium.graph.load import load
+from trivium.graph.onnx.export import to_proto
+from trivium.graph.onnx.load import load
+from trivium.graph.passes.fold import fold
 from trivium.mobilenet import mobilenet_v2
 from trivium.providers.interface import Settings
 from trivium.providers.refusal import RefusedValuesError

@@ -9,8 +9,8 @@ import numpy as np
 from tests.node_cases import node_cases, run_cases
 from tests.providers.running import REFERENCE, find
 from trivium.graph.errors import UnsupportedError
-from trivium.graph.extract import extract
-from trivium.graph.load import load
+from trivium.graph.onnx.load import load
+from trivium.graph.passes.extract import extract
 from trivium.providers.interface import Effort, Settings
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from tests.providers.running import REFERENCE, DictionaryStore, find, normal, parse, prepare
-from trivium.graph import shortcuts
 from trivium.graph.errors import UnsupportedError
-from trivium.graph.fold import fold
-from trivium.graph.shortcuts import sketch, tiles
+from trivium.graph.passes import shortcuts
+from trivium.graph.passes.fold import fold
+from trivium.graph.passes.shortcuts import sketch, tiles
 from trivium.providers.interface import Effort, Settings
 from trivium.tuner.accuracy import error
 

@@ -8,7 +8,7 @@ import pytest
 
 import trivium
 from tests.graphs import assert_right, normal, parse, perceptron
-from trivium.graph.load import load
+from trivium.graph.onnx.load import load
 from trivium.partitioner import plan_file
 from trivium.profiles.cache import Cache
 from trivium.profiles.estimate import default_profile

@@ -10,14 +10,14 @@ import onnx
 import onnx.defs
 
 from trivium.graph.errors import ModelError
-from trivium.graph.export import type_proto
-from trivium.graph.fold import fold
-from trivium.graph.functions import instantiate
 from trivium.graph.model import Model, ValueType
 from trivium.graph.names import Names
-from trivium.graph.nodes import NodeReader, read_body
+from trivium.graph.onnx.export import type_proto
+from trivium.graph.onnx.functions import instantiate
+from trivium.graph.onnx.nodes import NodeReader, read_body
+from trivium.graph.onnx.tensors import TensorReader
 from trivium.graph.opsets import read_opsets
-from trivium.graph.tensors import TensorReader
+from trivium.graph.passes.fold import fold
 from trivium.providers.wgpu.ir.node import Refusal
 from trivium.providers.wgpu.ir.tensor import Constant, Tensor, compute, concatenate, reshape
 from trivium.providers.wgpu.operators.call import Call, axis_of, replace

@@ -12,9 +12,9 @@ from trivium.cli import main
 from trivium.cluster import Predictor, deployment
 from trivium.cluster.allotment import Allotment
 from trivium.cluster.cutting import COPIES, Survey, cut
-from trivium.graph.export import to_proto
-from trivium.graph.fold import fold
-from trivium.graph.load import load
+from trivium.graph.onnx.export import to_proto
+from trivium.graph.onnx.load import load
+from trivium.graph.passes.fold import fold
 from trivium.partitioner.problem import Link
 from trivium.profiles.estimate import default_profile
 from trivium.providers.interface import Device

@@ -21,7 +21,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 import trivium
 from tests.graphs import expected, normal, parse
 from trivium.cli import main
-from trivium.graph.load import load
+from trivium.graph.onnx.load import load
 from trivium.serving import messages
 from trivium.serving.endpoint import describe
 

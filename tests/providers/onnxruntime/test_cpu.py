@@ -8,8 +8,8 @@ import pytest
 
 from tests.providers.running import REFERENCE, find, normal, parse, prepare, refusals
 from trivium.graph.errors import DeviceError
-from trivium.graph.export import to_proto
-from trivium.graph.load import load
+from trivium.graph.onnx.export import to_proto
+from trivium.graph.onnx.load import load
 from trivium.mobilenet import mobilenet_v2
 from trivium.providers.interface import Settings
 from trivium.providers.onnxruntime.session import open_session, session_options

@@ -8,7 +8,7 @@ import pytest
 
 from tests.providers.running import REFERENCE, DictionaryStore, error, find, normal, parse, prepare, refusals
 from trivium.graph.errors import DeviceError, UnsupportedError
-from trivium.graph.load import load
+from trivium.graph.onnx.load import load
 from trivium.mobilenet import mobilenet_v2
 from trivium.providers.interface import HOST, Device, Effort, Settings
 from trivium.providers.openvino import blobs, compiler, devices, engine

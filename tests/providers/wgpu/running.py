@@ -5,8 +5,8 @@ import onnx
 import onnx.helper
 import onnx.numpy_helper
 
-from trivium.graph.fold import fold
-from trivium.graph.load import load
+from trivium.graph.onnx.load import load
+from trivium.graph.passes.fold import fold
 from trivium.providers.interface import Effort, Settings
 from trivium.providers.wgpu import WgpuProvider
 

@@ -17,9 +17,9 @@ from tests.providers.wgpu import graphs
 from tests.providers.wgpu.running import PROVIDER, build, execute, node, prepare, run
 from trivium.graph.custom import CustomOperator
 from trivium.graph.errors import DataError, DeviceError, UnsupportedError
-from trivium.graph.fold import fold
-from trivium.graph.load import load
 from trivium.graph.model import ValueType
+from trivium.graph.onnx.load import load
+from trivium.graph.passes.fold import fold
 from trivium.providers.interface import Device, Effort, Missing, Settings
 
 X = np.arange(-3, 3, dtype=np.float32)

@@ -9,9 +9,9 @@ import onnx.numpy_helper
 
 from tests.providers.wgpu.running import PROVIDER, run
 from trivium.graph.errors import UnsupportedError
-from trivium.graph.extract import extract
-from trivium.graph.fold import fold
-from trivium.graph.load import load
+from trivium.graph.onnx.load import load
+from trivium.graph.passes.extract import extract
+from trivium.graph.passes.fold import fold
 
 EXTREMES = [0.0, -0.0, 1e-30, -1e-30, 100.0, -100.0, 1e30, -1e30, np.inf, -np.inf, np.nan]
 

@@ -1,0 +1,1 @@
+"""Trivium behind the interface of onnxruntime."""

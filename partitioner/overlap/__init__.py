@@ -1,0 +1,1 @@
+"""Plans in which independent branches run on different hardware at once."""

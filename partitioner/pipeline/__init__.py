@@ -1,0 +1,1 @@
+"""Plans that cut a model into stages, which work on different requests at once."""
