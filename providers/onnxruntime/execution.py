@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,20 +16,28 @@ from trivium.graph.model import Model, Operation, ValueType
 from trivium.providers.handover import stored_bytes
 from trivium.providers.interface import Device, HostExecutable, Settings
 from trivium.providers.onnxruntime import engine
-from trivium.providers.onnxruntime.session import open_session, session_options, unwanted_fusions
+from trivium.providers.onnxruntime.options import session_options, unwanted_rewrites
+from trivium.providers.onnxruntime.session import open_session
+from trivium.providers.onnxruntime.turns import Turn, turn_for
 
 
 def compile_model(device: Device, model: Model, settings: Settings) -> HostExecutable:
+    if device.id == engine.CPU:
+        return _compile(device, model, settings)
+    turn = turn_for(device)
+    with turn:
+        return _OneAtATime(_compile(device, model, settings), turn)
+
+
+def _compile(device: Device, model: Model, settings: Settings) -> HostExecutable:
     options = session_options(device, settings)
     bridged = with_bridged_outputs(model)
     try:
-        session = open_session(device, bridged, options, unwanted_fusions(settings))
+        session = open_session(device, bridged, options, unwanted_rewrites(settings))
     except Exception as error:
         raise engine.translate(error, device.id, running=False) from error
     executable = wrap_session(device, bridged, session)
-    if bridged is not model:
-        executable = _Narrowing(executable, model)
-    return executable if device.kind == "cpu" else _OneAtATime(executable)
+    return executable if bridged is model else _Narrowing(executable, model)
 
 
 def with_bridged_outputs(model: Model) -> Model:
@@ -113,13 +120,15 @@ class _Narrowing(HostExecutable):
 class _OneAtATime(HostExecutable):
     """DirectML and WebGPU, among others, do not allow two runs of a session at once."""
 
-    def __init__(self, executable: HostExecutable) -> None:
-        self._executable = executable
-        self._lock = threading.Lock()
+    def __init__(self, executable: HostExecutable, turn: Turn) -> None:
+        self._holder, self._turn = [executable], turn
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        with self._lock:
-            return self._executable.run(inputs)
+        with self._turn:
+            return self._holder[0].run(inputs)
+
+    def __del__(self) -> None:
+        self._turn.discard(self._holder)
 
 
 def _feed(value: Any) -> Any:

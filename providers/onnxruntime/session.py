@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache
@@ -9,26 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from trivium.graph.errors import UnsupportedError
 from trivium.graph.model import Model
-from trivium.graph.passes import shortcuts
 from trivium.graph.weights import release_pages
 from trivium.providers import handover
-from trivium.providers.interface import Device, Settings
+from trivium.providers.interface import Device
 from trivium.providers.native_output import captured_stderr
 from trivium.providers.onnxruntime import engine
+from trivium.providers.onnxruntime.options import AS_WRITTEN
 
-_FATAL = 4
 _OLDEST_ENGINE_OPSETS = {"": 28, "ai.onnx.ml": 5}
-_LEVELS = {
-    "none": "ORT_DISABLE_ALL",
-    "basic": "ORT_ENABLE_BASIC",
-    "extended": "ORT_ENABLE_EXTENDED",
-    "all": "ORT_ENABLE_ALL",
-}
-_FUSIONS = {"skip_norm": "SkipLayerNormFusion", "gemm": "MatMulAddFusion"}
 
-PROBE = Settings(threads=1, options=(("optimization", "none"),))
+PROBE = dataclasses.replace(AS_WRITTEN, threads=1)
 """The cheapest way to learn whether a model loads."""
 
 
@@ -48,48 +40,13 @@ def _engine_opsets() -> Mapping[str, int]:
     }
 
 
-def session_options(device: Device, settings: Settings) -> Any:
-    onnxruntime = engine.load()
-    choices = dict(settings.options)
-    level = _LEVELS.get(choices.pop("optimization", "all"))
-    spinning = choices.pop("spinning", "off")
-    fusions = [choices.pop(name, "on") for name in _FUSIONS]
-    if (
-        level is None
-        or not {spinning, *fusions} <= {"on", "off"}
-        or choices
-        or settings.precision not in (None, *device.precisions)
-    ):
-        raise UnsupportedError(
-            f"{device.id} does not take {settings}. It computes in {device.precisions[0]}; its options are "
-            f"optimization ({', '.join(_LEVELS)}) and, each on or off, spinning, {', '.join(_FUSIONS)} "
-            f"and on the CPU {', '.join(shortcuts.NAMES)}."
-        )
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _FATAL
-    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
-    if settings.threads is not None:
-        options.intra_op_num_threads = settings.threads
-    elif settings.concurrency > 1:
-        import psutil
-
-        # Each caller's thread computes too, and the pool is shared between them.
-        cores = psutil.cpu_count(logical=False) or 1
-        options.intra_op_num_threads = max(1, cores - settings.concurrency + 1)
-    if spinning == "off":
-        # Threads that spin after a run starve whichever subgraph comes next.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-    return options
-
-
-def unwanted_fusions(settings: Settings) -> list[str]:
-    return [_FUSIONS[name] for name, value in settings.options if name in _FUSIONS and value == "off"]
-
-
 def open_session(
     device: Device, model: Model, options: Any, unwanted: Sequence[str] = (), *, cpu_fallback: bool = False
 ) -> Any:
-    """A session that has its own copy of the weights. Raises the engine's exceptions."""
+    """A session that has its own copy of the weights. Raises the engine's exceptions.
+
+    Open, run and free it only while holding `turn_for(device)`.
+    """
     files: dict[str, np.ndarray] = {}
 
     def locate(data: np.ndarray) -> tuple[str, int]:
@@ -97,7 +54,7 @@ def open_session(
         files[name] = data
         return name, 0
 
-    serialized = handover.serialize(model, locate, opset_limits(model))
+    serialized = handover.serialize(_without_shared_names(model), locate, opset_limits(model))
     if files:
         buffers = list(files.values())
         options.add_external_initializers_from_files_in_memory(
@@ -125,3 +82,18 @@ def open_session(
     session._model_bytes = None
     release_pages(model)
     return session
+
+
+def _without_shared_names(model: Model) -> Model:
+    """onnxruntime takes two dimensions of one name to be equal, and plans its buffers and rewrites by that.
+
+    Exporters reuse names freely. So each input's dimensions get names of their own, and the rest get none.
+    """
+    types = dict(model.types)
+    positions = {name: position for position, name in enumerate(model.inputs)}
+    for name, type in model.types.items():
+        if type.shape and not type.is_static:
+            own = f"input{positions[name]}_" if name in positions else None
+            sizes = (x if isinstance(x, int) else own and f"{own}{axis}" for axis, x in enumerate(type.shape))
+            types[name] = dataclasses.replace(type, shape=tuple(sizes))
+    return dataclasses.replace(model, types=types)

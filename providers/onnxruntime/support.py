@@ -11,7 +11,9 @@ from trivium.providers import handover
 from trivium.providers.interface import Device
 from trivium.providers.onnxruntime import accelerators, engine
 from trivium.providers.onnxruntime.faults import known_fault
-from trivium.providers.onnxruntime.session import PROBE, open_session, opset_limits, session_options
+from trivium.providers.onnxruntime.options import session_options
+from trivium.providers.onnxruntime.session import PROBE, open_session, opset_limits
+from trivium.providers.onnxruntime.turns import turn_for
 from trivium.providers.probing import Prober, isolate
 
 _CPU = Device(engine.CPU, "cpu", "onnxruntime")
@@ -60,7 +62,8 @@ def _operators() -> frozenset[tuple[str, str]]:
 def _prober(device: Device) -> Prober:
     def attempt(model: Model) -> str | None:
         try:
-            open_session(device, handover.without_weights(model), session_options(device, PROBE))
+            with turn_for(device):
+                open_session(device, handover.without_weights(model), session_options(device, PROBE))
         except Exception as error:
             if len(model.operations) == 1 and type(error).__name__ == "NotImplemented":
                 operation = model.operations[0]
@@ -80,20 +83,14 @@ def _left_to_cpu(device: Device, model: Model, operations: Sequence[Operation]) 
     onnxruntime keeps shape arithmetic on the CPU, so it is asked about the whole graph."""
     if not operations:
         return {}
-    options = session_options(device, PROBE)
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     try:
-        session = open_session(device, isolate(model, operations), options, cpu_fallback=True)
-        parts = session.get_provider_graph_assignment_info()
+        with turn_for(device):
+            on_cpu, taken = _assignment(device, isolate(model, operations))
     except Exception as error:
         rejected = _prober(device).refusals(model, operations)
         if not rejected:
             return {x.name: f"onnxruntime rejects the graph: {engine.complaint(error)}" for x in operations}
         return rejected | _left_to_cpu(device, model, [x for x in operations if x.name not in rejected])
-    on_cpu: set[str] = set()
-    taken: set[str] = set()
-    for part in parts:
-        (on_cpu if part.ep_name == "CPUExecutionProvider" else taken).update(x.name for x in part.get_nodes())
     refused = {
         x.name: f"{device.id} leaves this {x.op_type} to the CPU" for x in operations if x.name in on_cpu
     }
@@ -108,6 +105,18 @@ def _left_to_cpu(device: Device, model: Model, operations: Sequence[Operation]) 
         for name in _prober(device).refusals(model, unclear):
             refused[name] = f"{device.id} leaves part of this {model.by_name[name].op_type} to the CPU"
     return refused
+
+
+def _assignment(device: Device, model: Model) -> tuple[set[str], set[str]]:
+    """The names of the nodes that stay on the CPU, and of those that the execution provider takes."""
+    options = session_options(device, PROBE)
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    session = open_session(device, model, options, cpu_fallback=True)
+    on_cpu: set[str] = set()
+    taken: set[str] = set()
+    for part in session.get_provider_graph_assignment_info():
+        (on_cpu if part.ep_name == "CPUExecutionProvider" else taken).update(x.name for x in part.get_nodes())
+    return on_cpu, taken
 
 
 def _unlikely(model: Model, operations: Sequence[Operation]) -> dict[str, str]:

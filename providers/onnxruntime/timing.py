@@ -18,7 +18,8 @@ from trivium.providers.attribution import EngineNode, attribute, tagged
 from trivium.providers.interface import Device, Settings
 from trivium.providers.onnxruntime import engine
 from trivium.providers.onnxruntime.execution import with_bridged_outputs, wrap_session
-from trivium.providers.onnxruntime.session import open_session, session_options, unwanted_fusions
+from trivium.providers.onnxruntime.options import session_options, unwanted_rewrites
+from trivium.providers.onnxruntime.session import open_session
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def _profile(
     options.optimized_model_filepath = str(folder / "optimized.onnx")
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
     try:
-        session = open_session(device, model, options, unwanted_fusions(settings))
+        session = open_session(device, model, options, unwanted_rewrites(settings))
     except TriviumError:
         raise
     except Exception as error:

@@ -12,7 +12,8 @@ from trivium.graph.onnx.export import to_proto
 from trivium.graph.onnx.load import load
 from trivium.mobilenet import mobilenet_v2
 from trivium.providers.interface import Settings
-from trivium.providers.onnxruntime.session import open_session, session_options
+from trivium.providers.onnxruntime.options import session_options
+from trivium.providers.onnxruntime.session import open_session
 
 
 @pytest.mark.parametrize(
