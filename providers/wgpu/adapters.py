@@ -84,6 +84,11 @@ def _discover() -> Sequence[tuple[Device, Any]] | Missing:
 
 def _enumerate() -> list[Any]:
     first_user = "wgpu" not in sys.modules
+    if sys.platform == "linux":
+        # With AVX-512, the LLVM 15 in Debian 12's lavapipe miscompiles bitwise logic on the result of a
+        # select: tanh(softplus(x)) comes out as denormals. This keeps Mesa to AVX2. It is read when the
+        # driver loads, before its version can be asked.
+        os.environ.setdefault("GALLIUM_OVERRIDE_CPU_CAPS", "avx")
     import wgpu
     from wgpu.backends.wgpu_native import extras
 
