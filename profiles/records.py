@@ -31,15 +31,18 @@ class DeviceRecord(msgspec.Struct, frozen=True):
     engine_version: str = ""
     driver: str = ""
     capabilities: dict[str, str] = {}
+    shapes: Literal["open", "static"] | msgspec.UnsetType = msgspec.UNSET
 
     @classmethod
     def of(cls, device: Device) -> DeviceRecord:
         fields = {name: getattr(device, name) for name in cls.__struct_fields__}
-        return cls(**{**fields, "capabilities": dict(device.capabilities)})
+        fields |= {"capabilities": dict(device.capabilities), "shapes": device.shapes or msgspec.UNSET}
+        return cls(**fields)
 
     def restore(self) -> Device:
         fields = msgspec.structs.asdict(self)
-        return Device(**{**fields, "capabilities": tuple(sorted(self.capabilities.items()))})
+        fields |= {"capabilities": tuple(sorted(self.capabilities.items())), "shapes": self.shapes or None}
+        return Device(**fields)
 
 
 class SettingsRecord(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -33,7 +33,7 @@ class Device:
     emulated: bool = False
     """A stand-in: it runs the real code path on the CPU and says nothing about the real thing's speed."""
     space: str = HOST
-    """Where its tensors live. A device outside `HOST` takes static shapes only."""
+    """Where its tensors live."""
     hardware: str = "cpu"
     """Devices with the same value compete for the same silicon. A stand-in's is `"cpu"`."""
     integrated: bool = False
@@ -46,6 +46,16 @@ class Device:
     driver: str = ""
     capabilities: tuple[tuple[str, str], ...] = ()
     """Features and limits that only its provider reads, so that support can be judged without the device."""
+    shapes: Literal["open", "static"] | None = None
+    """Whether it compiles subgraphs with open dimensions. `None` is open in `HOST`, and static elsewhere."""
+    on_request: bool = False
+    """Too slow to be worth trying, so it is used only where the caller gives its id."""
+    isolated: bool = False
+    """It runs in a child process. The context sets this; a provider never sees it set."""
+
+    @property
+    def takes_open_shapes(self) -> bool:
+        return self.space == HOST if self.shapes is None else self.shapes == "open"
 
     @property
     def label(self) -> str:
@@ -96,7 +106,11 @@ class Effort:
 
 
 class Buffer(Protocol):
-    """A tensor of a static type in a memory space other than the host's."""
+    """A tensor in a memory space other than the host's.
+
+    Its type is static, unless the device takes open shapes. A buffer of an open type has the shape of what
+    was last uploaded or computed into it.
+    """
 
     @property
     def type(self) -> ValueType: ...

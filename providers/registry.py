@@ -40,6 +40,8 @@ class Discovery:
     devices: tuple[Device, ...]
     """In priority order."""
     missing: tuple[Missing, ...]
+    on_request: tuple[Device, ...] = ()
+    """Those that are used only where the caller gives their id. They are not among `devices`."""
 
 
 def discover(emulate: bool, only: Collection[str] | None = None) -> Discovery:
@@ -49,9 +51,11 @@ def discover(emulate: bool, only: Collection[str] | None = None) -> Discovery:
         built_in = only is not None and all(name in _BUILT_IN for name in only)
         names = tuple(_BUILT_IN) if built_in else provider_names()
         entries = [entry for name in names if only is None or name in only for entry in _ask(name, emulate)]
+    devices = [entry for entry in entries if isinstance(entry, Device)]
     return Discovery(
-        tuple(entry for entry in entries if isinstance(entry, Device)),
+        tuple(device for device in devices if not device.on_request),
         tuple(entry for entry in entries if isinstance(entry, Missing)),
+        tuple(device for device in devices if device.on_request),
     )
 
 
