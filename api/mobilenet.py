@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+
+from trivium.graph.builder import ModelBuilder
+from trivium.graph.model import Metadata
+from trivium.graph.onnx.export import to_proto
 
 _OPSET = 20
-_IR_VERSION = 9
 _CLASSES = 1000
 
 # Expansion, channels, repeats and first stride (Sandler et al., 2018, table 2).
@@ -34,7 +37,8 @@ def mobilenet_v2(seed: int = 0, size: int = 224, width: float = 1.0) -> onnx.Mod
         raise ValueError(f"size and width must be positive; got size={size} and width={width}")
     network = _Network(np.random.default_rng(seed))
     channels = _scaled(32, width)
-    x = network.relu6(network.convolution("stem.conv", "pixel_values", 3, channels, kernel=3, stride=2))
+    x = network.input("pixel_values", (1, 3, size, size))
+    x = network.relu6(network.convolution("stem.conv", x, 3, channels, kernel=3, stride=2))
     blocks = [
         (expansion, _scaled(outputs, width), stride if repeat == 0 else 1)
         for expansion, outputs, repeats, stride in _STAGES
@@ -47,38 +51,24 @@ def mobilenet_v2(seed: int = 0, size: int = 224, width: float = 1.0) -> onnx.Mod
     x = network.relu6(network.convolution("head.conv", x, channels, features))
     x = network.operation("Flatten", "head.flatten", network.operation("GlobalAveragePool", "head.pool", x))
     weights = network.weights("head.classifier", (_CLASSES, features), gain=1.0)
-    network.nodes.append(helper.make_node("Gemm", [x, *weights], ["logits"], "head.classifier", transB=1))
-    graph = helper.make_graph(
-        network.nodes,
-        "mobilenet_v2",
-        [helper.make_tensor_value_info("pixel_values", onnx.TensorProto.FLOAT, (1, 3, size, size))],
-        [helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, (1, _CLASSES))],
-        network.constants,
-    )
-    return helper.make_model(
-        graph,
-        producer_name="trivium",
-        ir_version=_IR_VERSION,
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-    )
+    logits = network.add("Gemm", x, *weights, name="head.classifier", output="logits", transB=1)
+    return to_proto(replace(network.build(logits), metadata=Metadata(graph_name="mobilenet_v2")))
 
 
 def _scaled(channels: int, width: float) -> int:
     return max(8, round(channels * width / 8) * 8)
 
 
-class _Network:
-    """Collects nodes and weights. Each method that adds operations returns the name of their result."""
+class _Network(ModelBuilder):
+    """MobileNet's layers, with seeded weights."""
 
     def __init__(self, random: np.random.Generator) -> None:
+        super().__init__(opset=_OPSET)
         self._random = random
-        self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
-        self._bounds = self._constant("zero", np.array(0)), self._constant("six", np.array(6))
+        self._bounds = self._floats("zero", np.array(0)), self._floats("six", np.array(6))
 
     def operation(self, op_type: str, name: str, *inputs: str, **attributes: Any) -> str:
-        self.nodes.append(helper.make_node(op_type, inputs, [f"{name}.output"], name, **attributes))
-        return f"{name}.output"
+        return self.add(op_type, *inputs, name=name, output=f"{name}.output", **attributes)
 
     def relu6(self, x: str) -> str:
         return self.operation("Clip", f"{x.removesuffix('.output')}_relu6", x, *self._bounds)
@@ -95,8 +85,8 @@ class _Network:
         filters -= filters.mean(axis=1, keepdims=True)
         filters *= gain / np.linalg.norm(filters, axis=1, keepdims=True)
         return (
-            self._constant(f"{name}.weight", filters.reshape(shape)),
-            self._constant(f"{name}.bias", self._random.normal(0.3, 0.3, shape[0])),
+            self._floats(f"{name}.weight", filters.reshape(shape)),
+            self._floats(f"{name}.bias", self._random.normal(0.3, 0.3, shape[0])),
         )
 
     def convolution(
@@ -135,6 +125,5 @@ class _Network:
         y = self.convolution(f"{name}.project", y, hidden, outputs, gain=0.3)
         return self.operation("Add", f"{name}.add", x, y)
 
-    def _constant(self, name: str, array: np.ndarray) -> str:
-        self.constants.append(numpy_helper.from_array(array.astype(np.float32), name))
-        return name
+    def _floats(self, name: str, array: np.ndarray) -> str:
+        return self.constant(array.astype(np.float32), name)

@@ -11,13 +11,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 import psutil
-from onnx import helper, numpy_helper
 
 import harness
 import peers
 import trivium
 from suite import SUITE
 from trivium.cluster.runtime import private_settings
+from trivium.graph.builder import ModelBuilder
+from trivium.graph.onnx.export import to_proto
 
 WORKERS = 2
 WIDTH = 2048
@@ -87,16 +88,12 @@ def throughput(report, name, requests, rounds, budget, folder):
 
 
 def write_large_model(path, layers):
-    random, nodes, weights = np.random.default_rng(0), [], []
+    random, builder = np.random.default_rng(0), ModelBuilder()
+    value = builder.input("x0", [8, WIDTH])
     for layer in range(layers):
         weight = random.standard_normal((WIDTH, WIDTH), np.float32) / np.float32(WIDTH**0.5)
-        weights.append(numpy_helper.from_array(weight, f"w{layer}"))
-        nodes.append(helper.make_node("MatMul", [f"x{layer}", f"w{layer}"], [f"product{layer}"]))
-        nodes.append(helper.make_node("Tanh", [f"product{layer}"], [f"x{layer + 1}"]))
-    ends = [helper.make_tensor_value_info(f"x{at}", onnx.TensorProto.FLOAT, [8, WIDTH]) for at in (0, layers)]
-    graph = helper.make_graph(nodes, "large", ends[:1], ends[1:], weights)
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
-    onnx.save(model, path, save_as_external_data=True)
+        value = builder.add("Tanh", builder.add("MatMul", value, weight), output=f"x{layer + 1}")
+    onnx.save(to_proto(builder.build(value)), path, save_as_external_data=True)
     return layers * WIDTH * WIDTH * 4
 
 

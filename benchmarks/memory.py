@@ -52,38 +52,28 @@ def run_large_model(folder):
 def write_large_model(folder, layers):
     """Writes a stack of dense layers, one weight in memory at a time, with an input and numpy's answer."""
     import onnx
-    from onnx import TensorProto, helper
+
+    from trivium.graph.builder import ModelBuilder
+    from trivium.graph.onnx.export import EXTERNAL_LOCATION, to_proto
 
     random = np.random.default_rng(0)
     value = random.standard_normal((1, WIDTH), np.float32)
     np.save(folder / "x.npy", value)
-    nodes, weights, last = [], [], "x"
-    with (folder / "large.onnx.data").open("wb") as data:
+    builder, hollow = ModelBuilder(opset=20), np.broadcast_to(np.float32(0), (WIDTH, WIDTH))
+    last = builder.input("x", (1, WIDTH))
+    with (folder / EXTERNAL_LOCATION).open("wb") as data:
         for layer in range(layers):
             name = f"{'first' if layer < layers // 2 else 'second'}.{layer}"
             array = random.random((WIDTH, WIDTH), np.float32)
             array -= 0.5
             array *= (12 / WIDTH) ** 0.5
-            weight = TensorProto(name=f"{name}.weight", dims=array.shape, data_type=TensorProto.FLOAT)
-            weight.data_location = TensorProto.EXTERNAL
-            for key, text in (
-                ("location", "large.onnx.data"),
-                ("offset", data.tell()),
-                ("length", array.nbytes),
-            ):
-                weight.external_data.add(key=key, value=str(text))
             data.write(array.data)
-            weights.append(weight)
-            nodes.append(helper.make_node("MatMul", [last, weight.name], [f"{name}.sum"], f"{name}.matmul"))
-            last = f"{name}.output"
-            nodes.append(helper.make_node("Tanh", [f"{name}.sum"], [last], f"{name}.tanh"))
+            last = builder.add("MatMul", last, hollow, name=f"{name}.matmul")
+            last = builder.add("Tanh", last, name=f"{name}.tanh")
             value = np.tanh(value @ array)
     np.save(folder / "y.npy", value)
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, (1, WIDTH)) for name in ("x", last))
-    graph = helper.make_graph(nodes, "large", [x], [y], weights)
-    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 20)])
-    onnx.save(model, folder / "large.onnx")
-    return (folder / "large.onnx.data").stat().st_size
+    onnx.save(to_proto(builder.build(last), external=lambda *_: True), folder / "large.onnx")
+    return (folder / EXTERNAL_LOCATION).stat().st_size
 
 
 def measure_suite_model(report, name):

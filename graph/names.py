@@ -12,7 +12,8 @@ from trivium.graph.operators import bodies
 class Names:
     """A set of names in use."""
 
-    def __init__(self, taken: Iterable[str] = ()) -> None:
+    def __init__(self, taken: Iterable[str] = (), first_number: int = 1) -> None:
+        self._first_number = first_number
         self._taken = set(taken)
         self._suffixes: dict[str, int] = {}
 
@@ -20,10 +21,13 @@ class Names:
         """Take `wanted` if it is free, and otherwise `wanted` with a number."""
         name = wanted
         while name in self._taken:
-            self._suffixes[wanted] = self._suffixes.get(wanted, 0) + 1
+            self._suffixes[wanted] = self._suffixes.get(wanted, self._first_number - 1) + 1
             name = f"{wanted}_{self._suffixes[wanted]}"
         self._taken.add(name)
         return name
+
+    def take(self, *names: str) -> None:
+        self._taken.update(names)
 
 
 def defined_names(graph: onnx.GraphProto) -> list[str]:

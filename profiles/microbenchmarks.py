@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trivium.graph.model import Model, Operation, ValueType
+from trivium.graph.builder import ModelBuilder, Operand
+from trivium.graph.model import Model
 from trivium.profiles.profile import OperatorClass
 
 _OPSET = 17
@@ -17,48 +18,26 @@ class _Chain:
     """Operations that each read the one before. Several in a row dilute the costs at a subgraph's edges."""
 
     def __init__(self, *shape: int) -> None:
-        self._operations: list[Operation] = []
-        self._types: dict[str, ValueType] = {}
-        self._constants: dict[str, np.ndarray] = {}
-        self._inputs: list[str] = []
+        self._builder = ModelBuilder(opset=_OPSET)
         self._random = np.random.default_rng(0)
         self._last = self.input(*shape)
 
     def input(self, *shape: int) -> str:
-        self._inputs.append(name := f"input_{len(self._inputs)}")
-        self._types[name] = ValueType(np.dtype(np.float32), shape)
-        return name
+        return self._builder.input("input", shape)
 
-    def constant(self, array: np.ndarray) -> str:
-        array.setflags(write=False)
-        self._constants[name := f"constant_{len(self._constants)}"] = array
-        self._types[name] = ValueType.of(array)
-        return name
-
-    def weight(self, terms: int, *shape: int) -> str:
+    def weight(self, terms: int, *shape: int) -> np.ndarray:
         """Scaled so that sums of so many terms neither overflow nor fade into slow subnormal numbers."""
         array = self._random.random(shape, np.float32)
         array -= 0.5
         array *= (12 / terms) ** 0.5
-        return self.constant(array)
+        return array
 
-    def add(
-        self,
-        op_type: str,
-        *others: str,
-        shape: tuple[int, ...] | None = None,
-        dtype: type[np.generic] = np.float32,
-        **attributes: Any,
-    ) -> _Chain:
-        name = f"{op_type.lower()}_{len(self._operations)}"
-        self._operations.append(Operation.make(name, op_type, (self._last, *others), (name,), **attributes))
-        self._types[name] = ValueType(np.dtype(dtype), shape or self._types[self._last].shape)
-        self._last = name
+    def add(self, op_type: str, *others: Operand, **attributes: Any) -> _Chain:
+        self._last = self._builder.add(op_type, self._last, *others, **attributes)
         return self
 
     def model(self) -> Model:
-        operations, inputs = tuple(self._operations), tuple(self._inputs)
-        return Model(operations, inputs, (self._last,), self._types, self._constants, {"": _OPSET})
+        return self._builder.build(self._last)
 
 
 def trivial(operations: int) -> Model:
@@ -70,11 +49,11 @@ def trivial(operations: int) -> Model:
 
 
 def _convolution(scale: int) -> Model:
-    chain, shape = _Chain(1, 128, 7 * scale, 28), (1, 256, 7 * scale, 28)
+    chain = _Chain(1, 128, 7 * scale, 28)
     for _ in range(2):
         chain.add("Conv", chain.weight(128 * 9, 128, 128, 3, 3), kernel_shape=[3, 3], pads=[1] * 4)
-        chain.add("Conv", chain.weight(128, 256, 128, 1, 1), shape=shape, kernel_shape=[1, 1])
-        chain.add("Conv", chain.weight(256, 128, 256, 1, 1), shape=(1, 128, *shape[2:]), kernel_shape=[1, 1])
+        chain.add("Conv", chain.weight(128, 256, 128, 1, 1), kernel_shape=[1, 1])
+        chain.add("Conv", chain.weight(256, 128, 256, 1, 1), kernel_shape=[1, 1])
     return chain.model()
 
 
@@ -87,16 +66,16 @@ def _depthwise(scale: int) -> Model:
 
 def _matmul(scale: int) -> Model:
     chain = _Chain(1, 32 * scale, 384)
-    chain.add("MatMul", chain.weight(384, 384, 1536), shape=(1, 32 * scale, 1536))
-    return chain.add("MatMul", chain.weight(1536, 1536, 384), shape=(1, 32 * scale, 384)).model()
+    chain.add("MatMul", chain.weight(384, 384, 1536))
+    return chain.add("MatMul", chain.weight(1536, 1536, 384)).model()
 
 
 def _quantized(scale: int) -> Model:
     chain = _Chain(1, 32 * scale, 512)
-    step, zero = chain.constant(np.array(0.01, np.float32)), chain.constant(np.array(128, np.uint8))
+    step, zero = np.array(0.01, np.float32), np.array(128, np.uint8)
     weights = np.random.default_rng(0).integers(-64, 64, (512, 1024), np.int8)
-    chain.add("QuantizeLinear", step, zero, dtype=np.uint8)
-    chain.add("MatMulInteger", chain.constant(weights), zero, shape=(1, 32 * scale, 1024), dtype=np.int32)
+    chain.add("QuantizeLinear", step, zero)
+    chain.add("MatMulInteger", weights, zero)
     return chain.add("Cast", to=1).model()
 
 
@@ -140,15 +119,15 @@ def _normalization(scale: int) -> Model:
 
 def _reduction(scale: int) -> Model:
     chain = _Chain(1, 64, 28 * scale, 56)
-    chain.add("MaxPool", shape=(1, 64, 14 * scale, 28), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-    return chain.add("GlobalAveragePool", shape=(1, 64, 1, 1)).model()
+    chain.add("MaxPool", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    return chain.add("GlobalAveragePool").model()
 
 
 def _movement(scale: int) -> Model:
     chain = _Chain(1, 128 * scale, 6, 64)
-    chain.add("Transpose", shape=(1, 6, 128 * scale, 64), perm=[0, 2, 1, 3])
-    chain.add("Concat", chain.input(1, 2, 128 * scale, 64), shape=(1, 8, 128 * scale, 64), axis=1)
-    return chain.add("Transpose", shape=(1, 8, 64, 128 * scale), perm=[0, 1, 3, 2]).model()
+    chain.add("Transpose", perm=[0, 2, 1, 3])
+    chain.add("Concat", chain.input(1, 2, 128 * scale, 64), axis=1)
+    return chain.add("Transpose", perm=[0, 1, 3, 2]).model()
 
 
 MICROBENCHMARKS: dict[OperatorClass, Callable[[int], Model]] = {

@@ -4,8 +4,10 @@ import numpy as np
 import onnx
 import onnx.parser
 import onnxruntime
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
+from trivium.graph.builder import ModelBuilder
+from trivium.graph.onnx.export import to_proto
 from trivium.tuner.accuracy import error
 
 
@@ -34,23 +36,18 @@ def perceptron(layers=4, rows=128, width=256):
 
 def random_graph(random, size):
     """Operations on 4×4 tensors, each reading any earlier ones, with several outputs."""
-    values, nodes = ["x", "z"], []
+    builder = ModelBuilder()
+    values = [builder.input(name, [4, 4]) for name in ("x", "z")]
+    weight = builder.constant(normal(4, 4, scale=0.5), "w")
     for index in range(size):
         op_type = random.choice(["Add", "Mul", "Sub", "MatMul", "Relu", "Sigmoid", "Transpose"])
         inputs = [random.choice(values)]
         if op_type in ("Add", "Mul", "Sub", "MatMul"):
-            inputs.append(random.choice([*values, "w"]))
-        nodes.append(helper.make_node(op_type, inputs, [f"v{index}"], f"op{index}"))
-        values.append(f"v{index}")
-    read = {name for node in nodes for name in node.input}
+            inputs.append(random.choice([*values, weight]))
+        values.append(builder.add(op_type, *inputs, name=f"op{index}", output=f"v{index}"))
+    read = {name for operation in builder.operations for name in operation.inputs}
     outputs = [name for name in values[2:] if name not in read or random.random() < 0.2]
-    declare = [
-        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [4, 4]) for name in ("x", "z", *outputs)
-    ]
-    graph = helper.make_graph(
-        nodes, "g", declare[:2], declare[2:], [numpy_helper.from_array(normal(4, 4, scale=0.5), "w")]
-    )
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21)])
+    return to_proto(builder.build(*outputs))
 
 
 def expected(model, inputs):

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from trivium.graph.builder import ModelBuilder
 from trivium.graph.custom import CustomOperator
 from trivium.graph.model import Model, Operation, ValueType
+from trivium.graph.names import Names
 from trivium.webnn.emitter import OPSET, Emitter, Node, Value, inverse
 from trivium.webnn.operand import Operand, Step
 
@@ -42,19 +44,6 @@ class Lowered:
     """The model's name for each output. It differs where WebNN lets an output share an input's name."""
     resident: Mapping[str, Storage]
     """Constants that are in a device's memory already. To the model they are inputs."""
-
-
-class _Names:
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._next = dict.fromkeys(taken, 2)
-
-    def claim(self, wanted: str) -> str:
-        name = wanted
-        while name in self._next:
-            name = f"{wanted}_{self._next[wanted]}"
-            self._next[wanted] += 1
-        self._next[name] = 2
-        return name
 
 
 def lower(
@@ -90,8 +79,8 @@ def lower(
     fed = {operand._source: value for operand, value in leaves.items() if isinstance(operand._source, str)}
     names = {fed[name]: name for name in declared if name in fed}
     inputs = list(names.values())
-    value_names = _Names([*inputs, *outputs])
-    output_names = {name: value_names.claim(name) if name in fed else name for name in outputs}
+    value_names = Names([*inputs, *outputs], first_number=2)
+    output_names = {name: value_names.fresh(name) if name in fed else name for name in outputs}
     for name, operand in outputs.items():
         value = value_of(operand)
         if value.node is None or value in names:  # An ONNX value has one name.
@@ -103,20 +92,20 @@ def lower(
     resident: dict[str, Storage] = {}
     for operand, value in leaves.items():
         if value.array is None and value not in names:
-            names[value] = value_names.claim("constant")
+            names[value] = value_names.fresh("constant")
             resident[names[value]] = operand._source  # pyright: ignore[reportArgumentType]
     node_names, origins = _name_operations(steps, nodes, owners)
     operations = [_operation(node, node_names[node], names, value_names) for node in nodes]
-    custom = _custom_operators(nodes)
-    model = Model(
-        operations=tuple(operations),
-        inputs=(*inputs, *resident),
-        outputs=tuple(output_names.values()),
-        types={name: ValueType(value.dtype, value.shape) for value, name in names.items()},
-        constants={name: value.array for value, name in names.items() if value.array is not None},
-        opsets={"": OPSET} | {domain: 1 for domain, _ in custom},
-        custom_operators=custom,
-    )
+    builder = ModelBuilder(opset=OPSET)
+    for value, name in names.items():
+        if value.array is not None:
+            builder.constant(value.array, name)
+        elif value.node is None:
+            builder.input(name, value.shape, value.dtype)
+    for node, operation in zip(nodes, operations, strict=True):
+        builder.append(operation, [ValueType(value.dtype, value.shape) for value in node.outputs])
+    model = builder.build(*output_names.values(), infer=False)
+    model = replace(model, custom_operators=_custom_operators(nodes))
     return Lowered(model, origins, output_names, resident)
 
 
@@ -183,7 +172,7 @@ def _name_operations(
 ) -> tuple[dict[Node, str], dict[str, Origin]]:
     # The first use of each label keeps it as it is; repeats and made-up names give way.
     first_uses = {step.recipe.label: step for step in reversed(steps) if step.recipe.label}
-    names = _Names(first_uses)
+    names = Names(first_uses, first_number=2)
     step_names = {step: label for label, step in first_uses.items()}
     parts: dict[Step, list[Node]] = {step: [] for step in steps}
     readers: dict[Step, list[str]] = {step: [] for step in steps}
@@ -191,7 +180,7 @@ def _name_operations(
     variable: set[Step] = set()
     for step in steps:
         if step not in step_names:
-            step_names[step] = names.claim(step.recipe.label or f"{step.recipe.operator}_{step.number}")
+            step_names[step] = names.fresh(step.recipe.label or f"{step.recipe.operator}_{step.number}")
         for source in (operand._source for operand in step.operands if operand):
             if isinstance(source, Step):
                 readers[source].append(step_names[step])
@@ -205,7 +194,7 @@ def _name_operations(
     for step, own in parts.items():
         name = step_names[step]
         for number, node in enumerate(own, 1):
-            node_names[node] = name if len(own) == 1 else names.claim(f"{name}/{number}")
+            node_names[node] = name if len(own) == 1 else names.fresh(f"{name}/{number}")
         by_weight = sorted(own, key=lambda node: node.op_type not in _GLUE)[::-1]
         own_names = tuple(node_names[node] for node in by_weight)
         origins[name] = Origin(
@@ -214,13 +203,13 @@ def _name_operations(
     return node_names, origins
 
 
-def _operation(node: Node, name: str, names: dict[Value, str], free: _Names) -> Operation:
+def _operation(node: Node, name: str, names: dict[Value, str], free: Names) -> Operation:
     for position, value in enumerate(node.inputs):
         if value and value not in names:
-            names[value] = free.claim(f"{name}:input{position}")
+            names[value] = free.fresh(f"{name}:input{position}")
     for position, value in enumerate(node.outputs):
         if value not in names:
-            names[value] = free.claim(f"{name}:{position}")
+            names[value] = free.fresh(f"{name}:{position}")
     inputs = [names[value] if value else "" for value in node.inputs]
     operation = Operation.make(
         name, node.op_type, inputs, [names[value] for value in node.outputs], **node.attributes

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from trivium.graph import limits
+from trivium.graph.builder import ModelBuilder
 from trivium.graph.model import Model, Operation, ValueType
 from trivium.graph.names import Names
 from trivium.graph.onnx.functions import instantiate
@@ -37,29 +38,17 @@ class Inapplicable(Exception):
     """This form would not be equivalent for this operation."""
 
 
-class Draft:
+class Draft(ModelBuilder):
     """The operations that are to replace one, as they are written."""
 
     def __init__(self, model: Model, operation: Operation) -> None:
+        super().__init__()
+        self.prefix = f"{operation.name}/"
         self.model, self.operation = model, operation
         self.inputs, self.attributes = operation.inputs, operation.attributes
         self.opset = model.opsets[""]
         self.type = model.types[self.inputs[0]] if self.inputs and self.inputs[0] else ValueType()
         """The type of the first input."""
-        self.operations: list[Operation] = []
-        self.constants: dict[str, np.ndarray] = {}
-        self._names = Names()
-
-    def add(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        output = self._fresh()
-        self.operations.append(Operation.make(output, op_type, inputs, [output], **attributes))
-        return output
-
-    def constant(self, array: np.ndarray) -> str:
-        name = self._fresh()
-        array.setflags(write=False)
-        self.constants[name] = array
-        return name
 
     def number(self, value: float) -> str:
         """A scalar of the first input's dtype."""
@@ -94,9 +83,6 @@ class Draft:
         if self.opset < 18:
             return self.add(op_type, value, axes=list(axes))
         return self.add(op_type, value, self.integers(axes))
-
-    def _fresh(self) -> str:
-        return self._names.fresh(f"{self.operation.name}/part")
 
 
 Rule = Callable[[Draft], str | Sequence[str]]

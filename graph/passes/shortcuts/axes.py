@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from trivium.graph.builder import Operand
 from trivium.graph.model import Model, Operation, ValueType
-from trivium.graph.passes.shortcuts.sketch import Operand, Sketch, sizes_of
+from trivium.graph.passes.shortcuts.sketch import Sketch, sizes_of
 
 ELEMENTWISE = frozenset(
     {

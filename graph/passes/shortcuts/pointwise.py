@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
+from trivium.graph.builder import Operand
 from trivium.graph.model import Model, Operation
 from trivium.graph.passes.shortcuts.axes import ELEMENTWISE
-from trivium.graph.passes.shortcuts.sketch import Operand, Sketch, is_float32, sizes_of
+from trivium.graph.passes.shortcuts.sketch import Sketch, is_float32, sizes_of
 
 _BLOCK = 16
 _LEAST_ROWS, _LEAST_CHANNELS = 16, 128

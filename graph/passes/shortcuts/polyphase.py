@@ -9,8 +9,9 @@ import math
 
 import numpy as np
 
+from trivium.graph.builder import Operand
 from trivium.graph.model import Model, Operation, ValueType
-from trivium.graph.passes.shortcuts.sketch import Operand, Sketch, is_float32
+from trivium.graph.passes.shortcuts.sketch import Sketch, is_float32
 
 _END = 2**31 - 1
 

@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from trivium.graph.model import Model, Operation, ValueType
-from trivium.graph.names import Names
-from trivium.graph.onnx.types import UNKNOWN
-
-Operand = str | np.ndarray | Sequence[int]
-"""A value's name, or a constant. A sequence is int64."""
+from trivium.graph.builder import ModelBuilder
+from trivium.graph.model import Model, Operation
 
 _MOST_GROWTH = 256 << 20
 """Bytes that one shortcut may add to a model's constants. Engines hold those two or three times."""
 
 
-class Sketch:
+class Sketch(ModelBuilder):
     """Takes new operations at any point. Those that nothing reads in the end are dropped."""
 
     def __init__(self, model: Model) -> None:
+        super().__init__(model)
         self.model = model
-        self.types, self.constants = dict(model.types), dict(model.constants)
-        self._operations: list[Operation] = []
-        self._names = Names((*model.types, *model.by_name))
-        self._stem = ""
         self._shared: dict[Hashable, str] = {}
         self._growth = 0
 
@@ -36,34 +27,15 @@ class Sketch:
         for the operation's one output, or `None` to keep the operation."""
         changed = False
         for operation in self.model.operations:
-            self._stem = operation.name
+            self.prefix = f"{operation.name}/"
             plain = not operation.domain and len(operation.outputs) == 1
             result = replacement(operation) if plain else None
             if result is None:
-                self._operations.append(operation)
+                self.append(operation)
             else:
-                name = self._names.fresh(f"{operation.name}/result")
-                self._operations.append(Operation(name, "Identity", (result,), operation.outputs))
+                self.append(Operation(self.fresh("result"), "Identity", (result,), operation.outputs))
                 changed = True
-        return self._live() if changed else self.model
-
-    def add(self, op_type: str, *inputs: Operand, **attributes: Any) -> str:
-        return self.add_like(Operation.make("", op_type, (), (), **attributes), inputs)
-
-    def add_like(self, operation: Operation, inputs: Sequence[Operand], type: ValueType = UNKNOWN) -> str:
-        """The same operator and attributes on other inputs."""
-        name = self._names.fresh(f"{self._stem}/{operation.op_type}")
-        names = tuple(each if isinstance(each, str) else self.constant(each) for each in inputs)
-        self._operations.append(dataclasses.replace(operation, name=name, inputs=names, outputs=(name,)))
-        self.types[name] = type
-        return name
-
-    def constant(self, value: np.ndarray | Sequence[int]) -> str:
-        array = value.view() if isinstance(value, np.ndarray) else np.array(value, np.int64)
-        array.setflags(write=False)
-        name = self._names.fresh(f"{self._stem}/constant")
-        self.constants[name], self.types[name] = array, ValueType.of(array)
-        return name
+        return self.build(*self.model.outputs, infer=False) if changed else self.model
 
     def shared(self, key: Hashable, make: Callable[[], np.ndarray]) -> str:
         """One constant for all that ask with this key, so that tied weights stay tied."""
@@ -79,20 +51,6 @@ class Sketch:
             return False
         self._growth += nbytes
         return True
-
-    def _live(self) -> Model:
-        needed, live = set(self.model.outputs), []
-        for operation in reversed(self._operations):
-            if not needed.isdisjoint(operation.writes):
-                needed.update(operation.reads, operation.writes)
-                live.append(operation)
-        needed.update(self.model.inputs)
-        return dataclasses.replace(
-            self.model,
-            operations=tuple(reversed(live)),
-            types={name: type for name, type in self.types.items() if name in needed},
-            constants={name: array for name, array in self.constants.items() if name in needed},
-        )
 
 
 def is_float32(model: Model, name: str) -> bool:
