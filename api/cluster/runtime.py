@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import importlib.util
 import logging
 import os
@@ -12,6 +13,7 @@ import socket
 import sys
 import tempfile
 import threading
+import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,6 +33,9 @@ _VARIABLES = {
 }
 _CONSTANTS = ("ENABLE_RAY_CLUSTER", "RAY_ENABLE_UV_RUN_RUNTIME_ENV")
 """Where Ray keeps the last two variables, which it reads only on import."""
+_TOKEN, _TOKEN_VARIABLE = Path(".ray", "auth_token"), "RAY_AUTH_TOKEN_PATH"
+"""A process reads Ray's token once. So every Ray that it starts must have the same one: the user's own or,
+if there is none, the one that Ray makes in the private home."""
 _ANSWER_SECONDS = 10.0
 
 _lock = threading.Lock()
@@ -84,11 +89,9 @@ def session() -> str | None:
 @contextmanager
 def private_settings() -> Iterator[None]:
     """Processes of Ray that start in this block stay on loopback. The environment is restored afterwards."""
-    # Even with usage statistics off, a head node queries cloud metadata services unless it finds this file.
-    home = tempfile.mkdtemp(prefix="trivium-ray-")
-    atexit.register(shutil.rmtree, home, ignore_errors=True)
-    Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n", encoding="ascii")
-    variables = _VARIABLES | {"HOME": home, "USERPROFILE": home}
+    variables = _VARIABLES | {"HOME": _private_home(), "USERPROFILE": _private_home()}
+    if not _has_token_variable() and (token := Path.home() / _TOKEN).is_file():
+        variables[_TOKEN_VARIABLE] = str(token)
     # Workers must still find what lives in the real home.
     variables |= {"TRIVIUM_CACHE_DIR": str(Cache().path), "PYTHONUSERBASE": site.getuserbase()}
     variables["HF_HOME"] = os.environ.get("HF_HOME") or str(
@@ -107,8 +110,18 @@ def private_settings() -> Iterator[None]:
                 os.environ[name] = value
 
 
+@functools.cache
+def _private_home() -> str:
+    home = tempfile.mkdtemp(prefix="trivium-ray-")
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    # Even with usage statistics off, a head node queries cloud metadata services unless it finds this file.
+    Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n", encoding="ascii")
+    return home
+
+
 @contextmanager
 def _constants_off() -> Iterator[None]:
+    """For a program that imported Ray before the variables were set. Ray has no argument for these two."""
     constants = vars(importlib.import_module("ray._private.ray_constants"))
     before = {name: constants[name] for name in _CONSTANTS}
     constants.update(dict.fromkeys(_CONSTANTS, False))
@@ -122,28 +135,23 @@ def _start_local(arguments: Mapping[str, Any]) -> None:
     with private_settings():
         import ray
 
-        _reload_token_at_next_start()
-        try:
-            ray.init("local", **{"include_dashboard": False, "logging_level": "warning", **arguments})
-        finally:
-            _reload_token_at_next_start()
+        labels = _Labels(arguments.get("labels") or {})
+        ray.init(
+            "local", **{"include_dashboard": False, "logging_level": "warning", **arguments, "labels": labels}
+        )
+        if not _has_token_variable():
+            weakref.finalize(labels, os.environ.setdefault, _TOKEN_VARIABLE, str(Path.home() / _TOKEN))
 
 
-def _reload_token_at_next_start() -> None:
-    """Ray keeps its token in the home folder, but a process reads it once only.
+class _Labels(dict[str, str]):
+    """Ray holds a node's labels until it shuts down, and has no other way to tell of that.
 
-    After a change of home, the next `ray.init` would hold a token that the processes it starts cannot find.
-    Forgetting it any sooner aborts the process, if one of Ray's threads still needs it.
+    A Ray that the program starts afterwards has the real home, and must be told where the token is.
     """
-    worker: Any = importlib.import_module("ray._private.worker")
-    original = worker.ensure_token_if_auth_enabled
 
-    def reloading(*arguments: Any, **keywords: Any) -> None:
-        worker.ensure_token_if_auth_enabled = original
-        importlib.import_module("ray._raylet").AuthenticationTokenLoader.instance().reset_cache()
-        original(*arguments, **keywords)
 
-    worker.ensure_token_if_auth_enabled = reloading
+def _has_token_variable() -> bool:
+    return "RAY_AUTH_TOKEN" in os.environ or _TOKEN_VARIABLE in os.environ
 
 
 def _current_address() -> str | None:

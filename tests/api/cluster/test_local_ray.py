@@ -37,8 +37,12 @@ try:
 except trivium.DeviceError as error:
     report["after"] = str(error), ray.is_initialized()
 # The caller's own Ray, with yet another home, must not trip over the first one's token.
-with trivium.cluster.runtime.private_settings():
-    report["restarted"] = bool(ray.init("local", num_cpus=0, include_dashboard=False))
+os.environ.update(trivium.cluster.runtime._VARIABLES, HOME=os.path.abspath("other"))
+ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+os.mkdir("other")
+with open("other/ray_bootstrap_config.yaml", "w") as file:
+    file.write("max_workers: 0")
+report["restarted"] = bool(ray.init("local", num_cpus=0, include_dashboard=False))
 print(json.dumps(report))
 """
 
