@@ -1,14 +1,16 @@
-"""Sends each request down the lane that will finish it first, and sends it again if it is lost."""
+"""Sends each request down the lane that will finish it first, and again if that lane is lost or silent."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from trivium.cluster.member import DEPTH, Lost, Member, receive
+from trivium.cluster.lane import Lane
+from trivium.cluster.member import HEARTBEAT_SECONDS, Lost
 from trivium.graph.errors import DeviceError
 from trivium.tuner.samples import Feed
 
@@ -16,66 +18,49 @@ logger = logging.getLogger(__name__)
 
 _SHARED_ATTEMPTS, _LONE_ATTEMPTS = 2, 2
 """A request that keeps being lost may be what kills its worker. It then runs alone, to spare the others."""
-_SMOOTHING = 0.2
 _FORGETTING = 0.99
-"""An idle lane's time shrinks whenever it is passed over, so that one which was slow once is tried again."""
+"""An idle lane's time shrinks whenever the others have had a request each, so that one which was slow once
+is tried again."""
+_STUCK_SECONDS, _STUCK_CALLS, _FIRST_CALL_SECONDS = 5.0, 10, 120.0
+"""A worker's engine may hang while its heart beats. A lane counts as stuck once it has answered nothing for
+so many seconds and for so many times its longest call. Its first call gets longer, since that may tune."""
 
 
-@dataclass(frozen=True)
-class Hop:
-    """One worker of a lane, and where its inputs come from."""
-
-    member: Member
-    inputs: Collection[str] | None = None
-    """Those that the caller gives; `None` for all."""
-    sources: tuple[int, ...] = ()
-    """The earlier hops that give the rest."""
-
-
-class Lane:
-    """Workers that together answer a request: one replica, or all stages of a pipeline."""
-
-    def __init__(self, hops: Sequence[Hop]) -> None:
-        self.hops = hops
-        self.members = [hop.member for hop in hops]
-        self.in_flight = self.answered = 0
-        self.seconds: float | None = None
-        """What a request has lately taken on its slowest worker."""
-        self.is_reserved = False
+@dataclass(eq=False)
+class _Request:
+    feed: Feed
+    answer: asyncio.Future[dict[str, Any]]
+    losses: int = 0
+    copies: int = 1
+    """In how many places it waits or runs."""
+    was_stuck: bool = False
+    """Whether it was the oldest on a lane that got stuck, and so perhaps the cause."""
 
     @property
-    def is_ready(self) -> bool:
-        return all(member.is_ready for member in self.members)
+    def runs_alone(self) -> bool:
+        return self.losses >= _SHARED_ATTEMPTS
 
-    async def answer(self, feed: Feed) -> dict[str, Any]:
-        handles, results = [], []
-        for hop in self.hops:
-            given = feed if hop.inputs is None else {name: feed[name] for name in hop.inputs}
-            forwarded, result = hop.member.submit("run", given, *(handles[at] for at in hop.sources))
-            handles.append(forwarded)
-            results.append(result)
-        # A result on a dead node is awaited until Ray gives the node up, which the heartbeat notices sooner.
-        arrival = asyncio.ensure_future(_receive_all(results))
-        endings = [arrival, *(member.lost for member in self.members)]
-        try:
-            await asyncio.wait(endings, return_when="FIRST_COMPLETED")
-            if not arrival.done():
-                raise Lost("its worker stopped answering")
-        except asyncio.CancelledError:
-            # The workers compute it anyway. If it gave up its place, abandoned work would pile up on them.
-            await asyncio.wait(endings, return_when="FIRST_COMPLETED")
-            raise
-        finally:
-            arrival.cancel()
-        parts = arrival.result()
-        self._learn(max(seconds for _, seconds in parts))
-        return {name: value for outputs, _ in parts for name, value in outputs.items()}
 
-    def _learn(self, seconds: float) -> None:
-        self.answered += 1
-        if self.answered > 1:  # The first call may have tuned.
-            known = seconds if self.seconds is None else self.seconds
-            self.seconds = known + _SMOOTHING * (seconds - known)
+@dataclass(eq=False)
+class _Station:
+    """A lane with the calls that it has been given."""
+
+    lane: Lane
+    calls: dict[asyncio.Task[None], Sequence[_Request]] = field(default_factory=dict)
+    """The oldest first. A call keeps its place when it is cancelled, since the workers compute it anyway."""
+    quiet: float = 0.0
+    """Seconds for which it has had calls and answered none."""
+    is_reserved: bool = False
+
+    @property
+    def is_stuck(self) -> bool:
+        lane = self.lane
+        allowed = max(_STUCK_SECONDS, _STUCK_CALLS * lane.longest)
+        return self.quiet >= (_FIRST_CALL_SECONDS if lane.seconds is None or not lane.is_warm else allowed)
+
+    @property
+    def is_answering(self) -> bool:
+        return self.lane.is_ready and not self.lane.is_silent and not self.is_stuck
 
 
 class Dispatcher:
@@ -84,73 +69,177 @@ class Dispatcher:
     def __init__(self, lanes: Sequence[Lane]) -> None:
         self.lanes = lanes
         self.members = [member for lane in lanes for member in lane.members]
-        self.capacity = DEPTH * len(self.members)
-        self._slots = asyncio.Semaphore(self.capacity)
-        self._change = asyncio.Event()
+        self._stations = [_Station(lane) for lane in lanes]
+        self._waiting: deque[_Request] = deque()
+        self._open: list[_Station] = []
+        """Those that take new calls."""
+        self._room = 0
+        """How many more calls they take together."""
+        self._sent = 0
         self._watchers: list[asyncio.Task[None]] = []
 
+    @property
+    def capacity(self) -> int:
+        """How many calls keep all lanes busy."""
+        return sum(lane.depth for lane in self.lanes)
+
+    @property
+    def is_answering(self) -> bool:
+        return any(station.is_answering for station in self._stations)
+
     def watch(self) -> None:
-        """From now until the loop ends, bring back the members that are lost."""
-        self._watchers = [asyncio.create_task(member.watch(self._announce)) for member in self.members]
+        """From now until the loop ends, bring back the members that are lost, silent or stuck."""
+        watchers = [*(member.watch(self._review) for member in self.members), self._watch_progress()]
+        self._watchers = [asyncio.create_task(each) for each in watchers]
 
     async def answer(self, feed: Feed) -> dict[str, Any]:
-        cause = None
-        async with self._slots:
-            for attempt in range(_SHARED_ATTEMPTS + _LONE_ATTEMPTS):
-                try:
-                    return await self._attempt(feed, alone=attempt >= _SHARED_ATTEMPTS)
-                except Lost as error:
-                    logger.info("a request was lost, and is sent again: %s", error)
-                    cause = error
-        raise DeviceError(
-            f"this request lost its worker {_SHARED_ATTEMPTS + _LONE_ATTEMPTS} times, even running alone, "
-            f"so it is the likely cause. Check its size against the workers' memory. Ray says: {cause}"
-        )
-
-    async def _attempt(self, feed: Feed, *, alone: bool) -> dict[str, Any]:
-        while (lane := self._choose()) is None:
-            await self._change.wait()
-        lane.is_reserved = alone
-        lane.in_flight += 1
+        request = _Request(feed, asyncio.get_running_loop().create_future())
+        self._waiting.append(request)
+        if self._open:
+            self._advance()
+        else:
+            self._review()
         try:
-            while alone and (lane.in_flight > 1 or not lane.is_ready):
-                self._check_hope([lane])
-                await self._change.wait()
-            return await lane.answer(feed)
-        except Lost:
-            await asyncio.gather(*(member.probe() for member in lane.members))
-            raise
+            return await request.answer
         finally:
-            lane.in_flight -= 1
-            if alone:
-                lane.is_reserved = False
-            self._announce()
+            request.feed = {}  # It may stay in line long after it is cancelled.
 
-    def _choose(self) -> Lane | None:
-        lanes = [lane for lane in self.lanes if lane.is_ready and not lane.is_reserved]
-        if not lanes:
-            self._check_hope(self.lanes)
-            return None
-        least = min((lane.seconds for lane in lanes if lane.seconds is not None), default=0.0)
-        best = min(
-            lanes,
-            key=lambda lane: ((lane.in_flight + 1) * (lane.seconds or least), lane.answered + lane.in_flight),
-        )
-        for lane in lanes:
-            if lane is not best and lane.in_flight == 0 and lane.seconds is not None:
-                lane.seconds *= _FORGETTING
-        return best
+    def _review(self) -> None:
+        """Take stock after a lane has come or gone."""
+        self._open = [each for each in self._stations if each.is_answering and not each.is_reserved]
+        self._room = sum(each.lane.depth - len(each.calls) for each in self._open)
+        if self._open:
+            for station in self._stations:
+                if station.lane.is_ready and not station.is_answering:
+                    self._copy_elsewhere(station)
+        elif failure := _failure(self.lanes):
+            while self._waiting:
+                _settle(self._waiting.popleft(), failure)
+        self._advance()
 
-    def _check_hope(self, lanes: Sequence[Lane]) -> None:
-        failures = [next((m.failure for m in lane.members if m.failure), None) for lane in lanes]
-        if all(failures):
-            raise DeviceError(f"a worker was lost, and has not come back: {failures[0]}")
+    def _copy_elsewhere(self, station: _Station) -> None:
+        """The station keeps its calls, since it may only be slow. The first answer counts."""
+        held = [request for call in station.calls.values() for request in call if request.copies == 1]
+        if not station.lane.is_silent:
+            # A request that hangs its worker must not go round them all.
+            oldest = next(iter(station.calls.values()), ())
+            held = [request for request in held if not request.was_stuck]
+            for request in oldest:
+                request.was_stuck = True
+        self._send_again(held)
 
-    def _announce(self) -> None:
-        self._change.set()
-        self._change = asyncio.Event()
+    def _send_again(self, requests: Sequence[_Request]) -> None:
+        for request in reversed(requests):
+            request.copies += 1
+            self._waiting.appendleft(request)
+
+    def _advance(self) -> None:
+        while self._waiting and self._room > 0:
+            request = self._waiting.popleft()
+            if not request.answer.done():
+                self._start(self._soonest(), [request])
+
+    def _soonest(self) -> _Station:
+        self._sent += 1
+        if self._sent % len(self._open) == 0:
+            for station in self._open:
+                if not station.calls and station.lane.seconds is not None:
+                    station.lane.seconds *= _FORGETTING
+
+        def finish(station: _Station) -> tuple[float, int]:
+            lane, calls = station.lane, len(station.calls)
+            if lane.seconds is None:  # It gets calls until it is known, but no more than keep it busy.
+                return 0.0 if calls < lane.depth else float("inf"), lane.answered + calls
+            return (calls + 1) * lane.seconds, lane.answered + calls
+
+        return min(self._open, key=finish)
+
+    def _start(self, station: _Station, requests: Sequence[_Request]) -> None:
+        earlier = list(station.calls) if requests[0].runs_alone else None
+        station.calls[asyncio.create_task(self._call(station, requests, earlier))] = requests
+        self._room -= 1
+        if requests[0].runs_alone:
+            station.is_reserved = True
+            self._open.remove(station)
+            self._room -= station.lane.depth - len(station.calls)
+
+    async def _call(
+        self, station: _Station, requests: Sequence[_Request], earlier: Iterable[asyncio.Task[None]] | None
+    ) -> None:
+        """A call that is to run alone waits for the `earlier` ones."""
+        lane, (request,) = station.lane, requests
+        is_routine = earlier is None
+        try:
+            if earlier:
+                await asyncio.wait(earlier)
+            if not lane.is_ready:
+                is_routine = False
+                self._send_again(requests)
+            elif not request.answer.done():
+                outputs, _ = await lane.answer(request.feed)
+                lane.answered += 1
+                _settle(request, outputs)
+        except Lost as error:
+            is_routine = lane.is_warm = False
+            await asyncio.gather(*(member.probe() for member in lane.members))
+            self._lose(requests, error)
+        except Exception as error:  # It is raised to the caller that waits for it.
+            _settle(request, error)
+        for request in requests:
+            request.copies -= 1
+        self._release(station, is_routine=is_routine)
+
+    def _release(self, station: _Station, *, is_routine: bool) -> None:
+        is_routine = is_routine and station.is_answering and not station.is_reserved
+        task = asyncio.current_task()
+        assert task is not None
+        del station.calls[task]
+        station.quiet = 0.0
+        station.is_reserved = station.is_reserved and bool(station.calls)
+        if is_routine:
+            self._room += 1
+            self._advance()
+        else:
+            self._review()
+
+    def _lose(self, requests: Sequence[_Request], cause: Lost) -> None:
+        logger.info("a request was lost, and is sent again: %s", cause)
+        last = [request for request in requests if request.copies == 1]
+        for request in last:
+            request.losses += 1
+            if request.losses == _SHARED_ATTEMPTS + _LONE_ATTEMPTS:
+                error = DeviceError(
+                    f"this request lost its worker {request.losses} times, even running alone, so it is the "
+                    f"likely cause. Check its size against the workers' memory. Ray says: {cause}"
+                )
+                _settle(request, error)
+        self._send_again(last)
+
+    async def _watch_progress(self) -> None:
+        # Time is counted in beats, so that a pause of this process is not held against the workers.
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            for station in self._stations:
+                station.quiet = station.quiet + HEARTBEAT_SECONDS if station.calls else 0.0
+                if station.is_stuck and station.lane.is_ready:
+                    # A long request is left to finish, unless nobody waits for it any more.
+                    is_unwanted = all(each.answer.done() for each in next(iter(station.calls.values())))
+                    for member in station.lane.members:
+                        if is_unwanted and station.quiet >= member.patience:
+                            member.replace(f"it has answered no request for {station.quiet:g} s")
+            self._review()
 
 
-async def _receive_all(handles: Sequence[Any]) -> list[Any]:
-    # In running order, so that the error of a stage is not hidden by what it causes later.
-    return [await receive(handle) for handle in handles]
+def _settle(request: _Request, outcome: dict[str, Any] | Exception) -> None:
+    if request.answer.done():
+        return
+    if isinstance(outcome, Exception):
+        request.answer.set_exception(outcome)
+    else:
+        request.answer.set_result(outcome)
+
+
+def _failure(lanes: Sequence[Lane]) -> DeviceError | None:
+    """The error for every request, if each lane has a member that has had its time to come back."""
+    failures = [next((each.failure for each in lane.members if each.failure), None) for lane in lanes]
+    return DeviceError(f"a worker was lost, and has not come back: {failures[0]}") if all(failures) else None

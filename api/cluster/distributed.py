@@ -26,8 +26,8 @@ from trivium.scheduler.exhaustion import out_of_memory
 from trivium.scheduler.ordered import Ordered
 
 if TYPE_CHECKING:
-    from trivium.cluster.dispatch import Lane
     from trivium.cluster.fleet import Fleet
+    from trivium.cluster.lane import Lane
     from trivium.cluster.member import Member
     from trivium.cluster.pipeline import Pipeline
     from trivium.cluster.replicas import Replicas

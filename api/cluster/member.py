@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,9 +20,14 @@ from trivium.graph.errors import DeviceError, TriviumError
 logger = logging.getLogger(__name__)
 
 DEPTH = 4
-"""Requests in flight for each actor: enough to hide a round trip that takes thrice the computing."""
+"""Calls in flight for each piece of a worker's hardware: enough to hide a round trip that takes thrice the
+computing."""
+HEARTBEAT_SECONDS = 1.0
+_SILENT_SECONDS, _PATIENCE_SECONDS = 3.0, 12.0
+"""Without a heartbeat for so long, a worker's requests go elsewhere; and for so long, it is replaced."""
+_SHARED_HARDWARE = 3
+"""What a worker may have besides its reserved cards: the CPU, an integrated GPU and an NPU."""
 _MOST_DEATHS = 3
-_HEARTBEAT_SECONDS = 1.0
 _POLL_SECONDS = 0.25
 _RETRY_SECONDS = 2.0
 _PUBLIC_ERRORS = (errors.DataError, errors.ModelError, errors.UnsupportedError, DeviceError)
@@ -41,18 +47,30 @@ class Member:
         self.site: Site | None = None
         self.job: Job | None = None
         self.restarts = 0
+        self.depth = DEPTH
+        """How many calls keep it busy."""
+        self.patience = _PATIENCE_SECONDS
+        """For how long it may fail to answer. It doubles with each replacement, since an engine that holds
+        Python's lock through a long compile looks frozen too."""
         self.failure: TriviumError | None = None
         """Why it has not come back, once it has had its time to."""
         self.lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Completes when the process that holds the model now is lost."""
         self.lost.set_result(None)
         self._demand, self._timeout, self._peers = demand, timeout, peers
+        self._silence = asyncio.Event()
+        self._most_calls = DEPTH * (_SHARED_HARDWARE + max(1, math.ceil(demand.gpus)))
         self._session = session()
         self._actor = self._create()
 
     @property
     def is_ready(self) -> bool:
         return not self.lost.done()
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether its heartbeat is overdue. It may yet come."""
+        return self._silence.is_set()
 
     @property
     def turn(self) -> int:
@@ -70,8 +88,17 @@ class Member:
             raise DeviceError(f"the inputs do not fit in this node's object store: {error}") from error
 
     async def ask(self, method: str, *arguments: Any) -> Any:
-        """A quick call, which does not wait behind requests."""
-        return await receive(self.submit(method, *arguments, concurrency_group="control"))
+        """A quick call, which waits neither behind requests nor for a silent worker."""
+        reply = asyncio.ensure_future(receive(self.submit(method, *arguments, concurrency_group="control")))
+        silence = asyncio.ensure_future(self._silence.wait())
+        try:
+            await asyncio.wait([reply, silence], return_when="FIRST_COMPLETED")
+            if not reply.done():
+                raise Lost(f"it has been silent for over {_SILENT_SECONDS:g} s")
+            return reply.result()
+        finally:
+            reply.cancel()
+            silence.cancel()
 
     async def call(self, method: str, arguments: Callable[[], Sequence[Any]]) -> Any:
         """A call that needs no loaded model, and so can be made again after a restart."""
@@ -105,7 +132,8 @@ class Member:
 
     async def load(self, job: Job) -> None:
         self.job = job
-        await self.call("load", lambda: (job, self.turn))
+        hardware = await self.call("load", lambda: (job, self.turn))
+        self.depth = min(DEPTH * hardware, self._most_calls)
         self.failure = None
         if not self.is_ready:
             self.lost = asyncio.get_running_loop().create_future()
@@ -114,7 +142,7 @@ class Member:
         """Find out whether the actor still holds its model."""
         lost = self.lost
         try:
-            healthy = lost.done() or await self.ask("is_loaded")
+            healthy = lost.done() or await receive(self.submit("is_loaded", concurrency_group="heartbeat"))
         except (Lost, DeviceError) as error:
             logger.info("%s does not answer: %s", self.name, error)
             healthy = False
@@ -122,11 +150,12 @@ class Member:
             lost.set_result(None)
 
     async def watch(self, changed: Callable[[], None]) -> None:
-        """Bring the model back whenever it is lost."""
+        """Bring the model back whenever it is lost, and tell whenever that or its silence changes."""
         while True:
             while self.is_ready:
-                await asyncio.wait([self.lost], timeout=_HEARTBEAT_SECONDS)
-                await self.probe()
+                await asyncio.wait([self.lost], timeout=HEARTBEAT_SECONDS)
+                await self._listen(changed)
+            changed()
             if session() != self._session:
                 return
             logger.warning("%s was lost. It is being restarted, and its requests are sent again.", self.name)
@@ -142,9 +171,42 @@ class Member:
                 if not self.is_ready:
                     await asyncio.sleep(_RETRY_SECONDS)
 
+    def replace(self, cause: str) -> None:
+        """Give up a process that is alive and of no use."""
+        if self.is_ready and session() == self._session:
+            logger.warning("%s is being replaced: %s.", self.name, cause)
+            self.patience *= 2
+            self.lost.set_result(None)
+            self.stop()
+            self._actor = self._create()
+
     def stop(self) -> None:
         if session() == self._session:
             ray.kill(self._actor)
+
+    async def _listen(self, changed: Callable[[], None]) -> None:
+        """Wait for one heartbeat."""
+        beat, waited = asyncio.ensure_future(self.probe()), 0.0
+        try:
+            # Time is counted in beats, so that a pause of this process is not held against the worker.
+            while True:
+                await asyncio.wait(
+                    [beat, self.lost], timeout=HEARTBEAT_SECONDS, return_when="FIRST_COMPLETED"
+                )
+                if beat.done() or not self.is_ready:
+                    break
+                waited += HEARTBEAT_SECONDS
+                if waited >= self.patience:
+                    self.replace(f"it has been silent for {waited:g} s")
+                elif waited >= _SILENT_SECONDS and not self.is_silent:
+                    logger.warning("%s is silent, so its requests also go elsewhere.", self.name)
+                    self._silence.set()
+                    changed()
+        finally:
+            beat.cancel()
+        if self.is_silent:
+            self._silence.clear()
+            changed()
 
     async def _site(self) -> Site:
         # Ray's own retries back off for up to a minute, long after the actor is back.
@@ -159,11 +221,11 @@ class Member:
     def _create(self) -> Any:
         self._check_session()
         remote: Any = ray.remote  # Its annotations lack `concurrency_groups`.
-        actor = remote(concurrency_groups={"control": 1})(Worker)
+        actor = remote(concurrency_groups={"control": 1, "heartbeat": 1})(Worker)
         return actor.options(
             **self._demand.actor_options(),
             max_restarts=-1,
-            max_concurrency=DEPTH,
+            max_concurrency=self._most_calls,
             scheduling_strategy="SPREAD",
         ).remote()
 

@@ -12,8 +12,9 @@ from typing import Any
 import ray
 
 from trivium.cluster.cutting import Piece, Survey, cut
-from trivium.cluster.dispatch import Dispatcher, Hop, Lane
+from trivium.cluster.dispatch import Dispatcher
 from trivium.cluster.fleet import together
+from trivium.cluster.lane import Hop, Lane
 from trivium.cluster.member import Member
 from trivium.cluster.options import Options
 from trivium.cluster.shipping import SharedModel

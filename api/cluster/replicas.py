@@ -6,8 +6,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from trivium.cluster.dispatch import Dispatcher, Hop, Lane
+from trivium.cluster.dispatch import Dispatcher
 from trivium.cluster.fleet import together
+from trivium.cluster.lane import Hop, Lane
 from trivium.cluster.member import Member
 from trivium.cluster.options import Options
 from trivium.cluster.shipping import SharedModel

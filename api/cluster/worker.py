@@ -22,6 +22,7 @@ from trivium.profiles.cache import Cache
 from trivium.profiles.measure import device_profile
 from trivium.profiles.profile import DeviceProfile
 from trivium.providers.interface import Settings
+from trivium.scheduler.replicas import Hardware
 from trivium.tuner.compiler import Compiler
 from trivium.tuner.heap import return_memory
 from trivium.tuner.reference import Reference
@@ -64,11 +65,13 @@ class Status:
 
 
 class Worker:
-    """Several calls run at once so that fetching overlaps computing, but only one of them computes."""
+    """Several calls run at once so that fetching overlaps computing. On one piece of hardware they take turns
+    to compute. On several, the graph's scheduler spreads them."""
 
     def __init__(self) -> None:
         self._loaded: tuple[Job, Graph] | None = None
-        self._computing = threading.Lock()
+        self._hardware = 1
+        self._lock, self._usage = threading.Lock(), Hardware()
 
     def site(self) -> Site:
         return Site(ray.get_runtime_context().get_node_id(), socket.gethostname(), os.getpid())
@@ -76,9 +79,12 @@ class Worker:
     def is_loaded(self) -> bool:
         return self._loaded is not None
 
-    def load(self, job: Job, turn: int) -> None:
+    def load(self, job: Job, turn: int) -> int:
+        """Returns how many pieces of hardware it may use."""
         context = Allotment.current().context(job.options.context, turn)
+        self._hardware = len({device.hardware for device in context.devices})
         self._loaded = job, job.options.compiled(context, job.model.open())
+        return self._hardware
 
     @ray.method(num_returns=2)
     def run(self, given: Feed, *earlier: Mapping[int, Any]) -> tuple[dict[int, Any], tuple[Feed, float]]:
@@ -87,10 +93,7 @@ class Worker:
         inputs = dict(given)
         for parcel in ray.get([handles[job.position] for handles in earlier]):
             inputs.update(parcel)
-        with self._computing:
-            start = time.perf_counter()
-            outputs = graph.run(inputs)
-            seconds = time.perf_counter() - start
+        outputs, seconds = self._compute(graph, inputs)
         # Ray would route a small return value through the driver. One that is put goes from node to node.
         handles = {
             position: ray.put({name: outputs[name] for name in names})
@@ -143,6 +146,21 @@ class Worker:
         # The next call runs on another thread, whose allocator would not reuse what this one has freed.
         return_memory(model)
         return [{name: each[name] for name in model.outputs} for each in known]
+
+    def _compute(self, graph: Graph, inputs: Feed) -> tuple[Feed, float]:
+        """The outputs, and their share of the time that the worker was busy."""
+        if self._hardware == 1:
+            with self._lock:
+                start = time.perf_counter()
+                return graph.run(inputs), time.perf_counter() - start
+        with self._lock:
+            start = self._usage.clock(1)
+        try:
+            outputs = graph._submit(inputs).result()
+        finally:
+            with self._lock:
+                end = self._usage.clock(-1)
+        return outputs, end - start
 
     def _current(self) -> tuple[Job, Graph]:
         if self._loaded is None:

@@ -1,6 +1,7 @@
 """Replicas, stages, Ray Data and Ray Serve on one real cluster of three nodes, which all tests here share."""
 
 import asyncio
+import contextlib
 import os
 import runpy
 import socket
@@ -227,6 +228,22 @@ def test_a_slow_worker_gets_less_work_and_a_deadly_request_fails_alone(nodes, tm
         deadly = answers.pop(2)
         assert isinstance(deadly, trivium.DeviceError) and "it is the likely cause" in str(deadly)
         assert [each["y"][0] for each in answers] == [2, 3, 4, 5]
+
+
+def test_a_frozen_replica_is_passed_over_and_replaced(nodes):
+    with trivium.distribute(MODEL, replicas=2, **QUICK) as graph:
+        graph._fleet.members[0].patience = 5
+        frozen, times = psutil.Process(graph.workers[0].pid), []
+        try:
+            assert_stream_survives(graph, lambda: (frozen.suspend(), times.append(time.monotonic())))
+            assert time.monotonic() - times[0] < 30  # Ray itself notices after a minute, if at all.
+            assert graph.workers[0].devices == [] or graph.workers[0].restarts == 1
+            until(lambda: graph.workers[0].restarts == 1 and graph.workers[0].devices)
+            until(lambda: not frozen.is_running() or frozen.status() == psutil.STATUS_ZOMBIE)
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                frozen.kill()
+        assert_stream_survives(graph, lambda: None, count=10)
 
 
 def test_an_impossible_request_fails_with_its_cause_and_frees_what_it_took(nodes):
