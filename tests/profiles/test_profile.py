@@ -35,7 +35,10 @@ def test_version_1_is_read_and_written_as_it_was(tmp_path):
 
 @pytest.mark.parametrize(("live", "saved"), [(Device, DeviceRecord), (Settings, SettingsRecord)])
 def test_a_new_field_needs_a_decision_about_the_format(live, saved):
-    assert [field.name for field in dataclasses.fields(live)] == list(saved.__struct_fields__)
+    # These say how one process uses a device, and nothing about the device.
+    unsaved = {"on_request", "isolated"}
+    names = [field.name for field in dataclasses.fields(live) if field.name not in unsaved]
+    assert names == list(saved.__struct_fields__)
 
 
 def test_a_model_is_found_by_fingerprint_and_shapes():
