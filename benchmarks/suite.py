@@ -6,6 +6,7 @@
 import argparse
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -160,6 +161,27 @@ SUITE = {
     )
 }
 DECODER = Entry("distilgpt2", _exported, _first_step)
+
+
+def sentences(count: int, seed: int = 0) -> list[Inputs]:
+    """MiniLM's inputs for real sentences, one each, drawn from the Python manual that comes with Python."""
+    from pydoc_data.topics import topics
+
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(_MINILM, "tokenizer.json"))
+    tokenizer.padding = None
+    encode = tokenizer.compile().encode
+    paragraphs = [each for text in topics.values() for each in text.split("\n\n") if re.match("[A-Z]", each)]
+    prose = {each for text in paragraphs for each in re.split(r"(?<=\.) (?=[A-Z])", " ".join(text.split()))}
+    whole = sorted(each for each in prose if each.endswith(".") and "**" not in each)
+    chosen = np.random.default_rng(seed).choice(whole, count, replace=count > len(whole))
+    rows = [np.array([encode(str(each)).ids], np.int64) for each in chosen]
+    return [
+        {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        for ids in rows
+    ]
 
 
 def main() -> None:
