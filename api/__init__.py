@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from trivium.context import Context, compile, create_context, devices
     from trivium.graph.custom import CustomOperator
     from trivium.onnxruntime.session import InferenceSession
+    from trivium.onnxruntime.swap import replace_onnxruntime
     from trivium.webnn.builder import GraphBuilder, Operand
     from trivium.webnn.tensor import Tensor
 
@@ -34,6 +35,7 @@ __all__ = [
     "create_context",
     "devices",
     "distribute",
+    "replace_onnxruntime",
 ]
 
 # Loaded on first use, so that importing the package costs nothing.
@@ -50,6 +52,7 @@ _HOMES = {
     "create_context": "trivium.context",
     "devices": "trivium.context",
     "distribute": "trivium.cluster.distributed",
+    "replace_onnxruntime": "trivium.onnxruntime.swap",
 }
 
 

@@ -1,18 +1,17 @@
 """Piper's own text-to-speech client, unchanged, on Trivium: `python examples/speak.py [TEXT [FILE.wav]]`.
 
-Needs `pip install piper-tts 'trivium[hub]'`. The first run fetches a voice of 63 MB, and tunes for it.
+Needs `pip install piper-tts 'trivium[hub]'`. The first run fetches a voice of 63 MB.
 """
 
 import sys
 import wave
 
-import onnxruntime
 from huggingface_hub import hf_hub_download
 from piper import PiperVoice
 
 import trivium
 
-onnxruntime.InferenceSession = trivium.InferenceSession
+trivium.replace_onnxruntime()
 
 VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 text = sys.argv[1] if sys.argv[1:] else "One line changed, and this voice runs on Trivium."

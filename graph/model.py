@@ -155,6 +155,8 @@ class Model:
     metadata: Metadata = field(default_factory=Metadata, repr=False)
     origins: Mapping[str, str] = field(default_factory=dict, repr=False)
     """For each operation that stands for part of another, as after a rewrite, the name of that other."""
+    session_options: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    """What the caller set for onnxruntime, which holds for each of its sessions on any part of the model."""
 
     @cached_property
     def by_name(self) -> Mapping[str, Operation]:

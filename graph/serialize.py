@@ -35,6 +35,7 @@ class _Packed(_Version):
     declared: dict[str, _Type]
     metadata: Metadata
     origins: dict[str, str]
+    session_options: tuple[tuple[str, str], ...] = ()
 
 
 def pack(model: Model) -> tuple[bytes, dict[str, np.ndarray]]:
@@ -54,6 +55,7 @@ def pack(model: Model) -> tuple[bytes, dict[str, np.ndarray]]:
         {name: _pack_type(type) for name, type in model.declared.items()},
         model.metadata,
         dict(model.origins),
+        model.session_options,
     )
     arrays = {name: array for name, array in model.constants.items() if array.dtype != object}
     return msgspec.msgpack.encode(packed), arrays
@@ -91,6 +93,7 @@ def unpack(
         declared,
         packed.metadata,
         packed.origins,
+        packed.session_options,
     )
 
 

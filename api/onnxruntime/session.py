@@ -6,100 +6,74 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-import onnx
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from trivium import context
-from trivium.binding import IOBinding, ort_value
-from trivium.graph.errors import DataError
-from trivium.graph.model import Dimension, ValueType
+from trivium.graph.errors import DataError, TriviumError, UnsupportedError
+from trivium.graph.model import Model
 from trivium.graph.onnx.load import with_any_shape
-from trivium.graph.onnx.types import type_proto, value_type
-from trivium.providers.onnxruntime import engine
-from trivium.tuner.inventory import matches
+from trivium.graph.onnx.sources import open_source
+from trivium.onnxruntime.binding import IOBinding, ort_value
+from trivium.onnxruntime.descriptions import ModelMetadata, NodeArg, describe_model, describe_values
+from trivium.onnxruntime.providers import ProviderOptions, Providers, device_names, provider_names
+from trivium.providers.onnxruntime import engine, requested
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from trivium.context import ModelSource
 
-    Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
-
-_SUFFIX = "ExecutionProvider"
-_CPU = "CPUExecutionProvider"
-_KINDS = {
-    **dict.fromkeys(("CPU", "Dnnl", "Xnnpack", "ACL", "Azure"), ("cpu",)),
-    **dict.fromkeys(
-        ("CUDA", "Tensorrt", "NvTensorRTRTX", "ROCM", "MIGraphX", "Dml", "WebGpu", "CoreML"), ("gpu",)
-    ),
-    **dict.fromkeys(("QNN", "VitisAI", "CANN", "Nnapi"), ("npu",)),
-}
-"""The hardware that each execution provider stands for. Which engine drives it is the tuner's choice."""
-_NAMES = {"wgpu": "WebGpu", "openvino": "OpenVINO"}
-_ENGINE_KEYWORDS = ("enable_fallback", "disabled_optimizers", "read_config_from_model")
+KEYWORDS = frozenset(inspect.signature(context.compile).parameters) - {"model"}
+"""Trivium's own options."""
+_PLACING = ("devices", "prefer", "gpu_device", "adapter")
+"""Those of them that outrank `providers`."""
 _FILE_OPTIONS = ("optimized_model_filepath", "enable_profiling")
 """Session options whose user expects a file afterwards."""
-
-
-@dataclass(frozen=True)
-class NodeArg:
-    name: str
-    type: str
-    """Such as `tensor(float)`."""
-    shape: list[Dimension]
-
-
-@dataclass(frozen=True)
-class ModelMetadata:
-    producer_name: str
-    graph_name: str
-    graph_description: str
-    domain: str
-    description: str
-    version: int
-    custom_metadata_map: dict[str, str]
+_TERMINATED = "the run was stopped, since its RunOptions has the terminate flag set. Clear it to run again."
 
 
 class InferenceSession:
     """Stands in for `onnxruntime.InferenceSession`. `.graph` is the `trivium.Graph` inside.
 
-    `providers` says which kinds of hardware may be used, beside the CPU; by default, all. Of `sess_options`,
-    the thread count is used. Other keywords are those of `trivium.compile`; as in onnxruntime, unknown ones
-    are ignored.
+    `providers` says which kinds of hardware may be used, beside the CPU; by default, all. Other keywords are
+    those of `trivium.compile`, and `devices` and `prefer` outrank `providers`. What has no effect on Trivium
+    and might have had one on an answer gets a `RuntimeWarning`.
     """
+
+    _defaults: ClassVar[Mapping[str, Any]] = {}
+    """The options that were given to `replace_onnxruntime`."""
 
     def __init__(
         self,
         path_or_bytes: ModelSource,
         sess_options: Any = None,
         providers: Providers | None = None,
-        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        provider_options: ProviderOptions | None = None,
         **options: Any,
     ) -> None:
-        if not (sess_options is None or hasattr(sess_options, "intra_op_num_threads")):
+        if not (sess_options is None or isinstance(sess_options, engine.load().SessionOptions)):
             raise DataError(
                 f"sess_options is a {type(sess_options).__name__}; expected an onnxruntime.SessionOptions. "
                 "Give providers by keyword."
             )
-        known = inspect.signature(context.compile).parameters
-        ignored = [name for name in options if name not in known and name not in _ENGINE_KEYWORDS]
-        ignored += [f"sess_options.{name}" for name in _FILE_OPTIONS if getattr(sess_options, name, None)]
-        if ignored:
+        self._disabled_optimizers = tuple(options.pop("disabled_optimizers", None) or ())
+        if ignored := _ignored(sess_options, options):
             warnings.warn(f"Trivium ignores {', '.join(ignored)}.", RuntimeWarning, stacklevel=2)
-        self._options = {name: value for name, value in options.items() if name in known}
+        self._options = {**self._defaults, **{name: options[name] for name in KEYWORDS & options.keys()}}
         if (threads := getattr(sess_options, "intra_op_num_threads", 0)) > 0:
             self._options.setdefault("threads", threads)
         self._model, self._session_options = path_or_bytes, sess_options
         self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
-        self._compile(providers, provider_options)
+        self._compile(providers, provider_options, self._options)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         """The named outputs in that order, or all of them in the model's."""
         names = self._checked(output_names) if output_names else self._output_names
+        if run_options is not None:
+            return self._run_under(run_options, names, input_feed)
         try:
             outputs = self.graph.run(input_feed)
         except DataError:
@@ -118,10 +92,14 @@ class InferenceSession:
     ) -> None:
         """Another thread calls `callback(outputs, user_data, error)`. On success the error is empty."""
         names = self._checked(output_names) if output_names else self._output_names
+        if run_options is not None:
+            self._check_adapters(run_options)
 
         def finish(future: Future[dict[str, Any]]) -> None:
             if future.cancelled() or future.exception():
                 callback([], user_data, "cancelled" if future.cancelled() else str(future.exception()))
+            elif run_options is not None and run_options.terminate:
+                callback([], user_data, _TERMINATED)
             else:
                 callback([future.result()[name] for name in names], user_data, "")
 
@@ -133,45 +111,30 @@ class InferenceSession:
         input_dict_ort_values: Mapping[str, Any],
         run_options: Any = None,
     ) -> list[Any]:
-        return [ort_value(output) for output in self.run(output_names, input_dict_ort_values)]
+        return [ort_value(output) for output in self.run(output_names, input_dict_ort_values, run_options)]
 
     def io_binding(self) -> IOBinding:
         """For tensors in host memory."""
         return IOBinding()
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
-        iobinding._run(self.run)
+        iobinding._run(lambda names, feed: self.run(names, feed, run_options))
 
     def get_inputs(self) -> list[NodeArg]:
-        return self._describe(self.graph._source.inputs)
+        return describe_values(self._source, self._source.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
-        return self._describe(self._output_names)
+        return describe_values(self._source, self._output_names)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return self._describe(self.graph._source.overridable)
+        return describe_values(self._source, self._source.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
-        metadata = self.graph._source.metadata
-        return ModelMetadata(
-            metadata.producer_name,
-            metadata.graph_name,
-            metadata.graph_description,
-            metadata.domain,
-            metadata.description,
-            metadata.version,
-            dict(metadata.custom),
-        )
+        return describe_model(self._source)
 
     def get_providers(self) -> list[str]:
         """onnxruntime's names for the accelerators in use now, and then the CPU's."""
-        names = [
-            dict(device.capabilities).get("execution_provider")
-            or _NAMES.get(device.provider, device.provider) + _SUFFIX
-            for device in (subgraph.device for subgraph in self.graph.plan.subgraphs)
-            if device.kind != "cpu"
-        ]
-        return list(dict.fromkeys([*names, _CPU]))
+        return provider_names(subgraph.device for subgraph in self.graph.plan.subgraphs)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {name: {} for name in self.get_providers()}
@@ -186,27 +149,67 @@ class InferenceSession:
         """Does nothing: a failed device's work always goes to another that is allowed."""
 
     def set_providers(
-        self, providers: Providers | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
+        self, providers: Providers | None = None, provider_options: ProviderOptions | None = None
     ) -> None:
-        """Compile again for these providers."""
-        self._compile(providers, provider_options)
+        """Compile again for these providers. They take the place of the constructor's choice of devices."""
+        kept = {name: value for name, value in self._options.items() if name not in _PLACING}
+        self._compile(providers, provider_options, {**self._defaults, **kept} if providers else self._options)
 
     # Well-known clients read these, as they do `_model_path`, although onnxruntime keeps them private.
     _providers = property(get_providers)
     _provider_options = property(get_provider_options)
 
     def _compile(
-        self, providers: Providers | None, provider_options: Sequence[Mapping[str, Any]] | None
+        self, providers: Providers | None, provider_options: ProviderOptions | None, own: Mapping[str, Any]
     ) -> None:
-        options = dict(self._options)
-        if providers:
-            if "devices" in options:
-                raise DataError("both providers and devices are given. Keep one of them.")
-            options["devices"] = _selectors(providers, provider_options, options.get("emulate"))
-        self.graph = context.compile(self._model, **options)
-        self._compiled_with = options
-        self._output_names = self.graph._source.outputs
+        options = dict(own)
+        if providers and all(options.get(name) is None for name in _PLACING):
+            options["devices"] = device_names(providers, provider_options, options.get("emulate"))
+        if getattr(self._session_options, "use_deterministic_compute", False):
+            # Measured tuning could choose another engine for another call, or in another process.
+            options.setdefault("budget", 0)
+        self.graph = context.compile(self._as_requested(), **options)
+        self._compiled_with, self._source = options, self.graph._source
+        self._output_names = self._source.outputs
         self._known_outputs = frozenset(self._output_names)
+
+    def _as_requested(self) -> Any:
+        """The model as the session options would have it."""
+        settings = requested.settings_of(self._session_options, self._disabled_optimizers)
+        if isinstance(self._model, Model):
+            return replace(self._model, session_options=settings)
+        opened = replace(open_source(self._model), session_options=settings)
+        if self._session_options is None:
+            return opened
+        try:
+            return requested.with_overrides(opened, self._session_options)
+        except UnsupportedError as error:
+            message = f"Trivium ignores any initialiser or dimension that sess_options replaces: {error}."
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            return opened
+
+    def _run_under(self, run_options: Any, names: Sequence[str], feed: Mapping[str, Any]) -> list[Any]:
+        """onnxruntime stops midway when `terminate` is set. Other engines finish first."""
+        self._check_adapters(run_options)
+        token = engine.RUN_OPTIONS.set(run_options)
+        try:
+            if not run_options.terminate:
+                outputs = InferenceSession.run(self, names, feed)
+                if not run_options.terminate:
+                    return outputs
+        except TriviumError:
+            if not run_options.terminate:
+                raise
+        finally:
+            engine.RUN_OPTIONS.reset(token)
+        raise TriviumError(_TERMINATED)
+
+    def _check_adapters(self, run_options: Any) -> None:
+        if self._source.overridable and requested.has_adapters(run_options):
+            raise UnsupportedError(
+                "run_options has an active LoRA adapter, which Trivium cannot read. "
+                "Give its parameters as inputs."
+            )
 
     def _admit_scalars(self, feed: Mapping[str, Any]) -> bool:
         """onnxruntime takes any shape for an input that is declared a scalar, and clients rely on it."""
@@ -226,75 +229,15 @@ class InferenceSession:
             raise DataError(f"{unknown!r} is not an output; the model has {list(self._output_names)}.")
         return names
 
-    def _describe(self, names: Sequence[str]) -> list[NodeArg]:
-        source = self.graph._source
-        types = [_merged(source.declared.get(name, ValueType()), source.types[name]) for name in names]
-        return [
-            NodeArg(name, _type_name(proto), _shape(proto))
-            for name, proto in zip(names, map(type_proto, types), strict=True)
-        ]
 
-
-def _selectors(
-    providers: Providers, provider_options: Sequence[Mapping[str, Any]] | None, emulate: bool | None
-) -> list[str]:
-    if isinstance(providers, str) or len(provider_options or providers) != len(providers):
-        raise DataError("providers must be a list, and provider_options, if given, one of the same length.")
-    selectors = []
-    for index, entry in enumerate(providers):
-        match entry:
-            case str(name):
-                settings = provider_options[index] if provider_options else {}
-            case (str(name), Mapping() as settings):
-                pass
-            case _:
-                raise DataError(f"providers[{index}] is {entry!r}; expected a name, or (name, options).")
-        if not name.endswith(_SUFFIX):
-            selectors.append(name)
-            continue
-        kinds = _KINDS.get(name.removesuffix(_SUFFIX), ())
-        if name == "OpenVINO" + _SUFFIX:
-            target = str(settings.get("device_type", "CPU")).lower()
-            kinds = [kind for kind in ("cpu", "gpu", "npu") if kind in target] or ["cpu", "gpu"]
-        present = [
-            kind
-            for kind in kinds
-            if kind == "cpu" or any(matches(kind, d) for d in context.devices(emulate=emulate))
-        ]
-        if not present:
-            message = (
-                f"{name} matches no device here, and is left out. `trivium devices` says what is missing."
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
-        selectors += present
-    return list(dict.fromkeys([*selectors, "cpu"]))
-
-
-def _merged(declared: ValueType, inferred: ValueType) -> ValueType:
-    """The file's own description, with the sizes that inference adds."""
-    if declared.container is not None or inferred.shape is None:
-        return declared if declared != ValueType() else inferred
-    if declared.shape is None or len(declared.shape) != len(inferred.shape):
-        return inferred
-    pairs = zip(declared.shape, inferred.shape, strict=True)
-    return ValueType(
-        inferred.dtype, tuple(new if isinstance(new, int) or old is None else old for old, new in pairs)
-    )
-
-
-def _shape(proto: onnx.TypeProto) -> list[Dimension]:
-    tensor = proto.optional_type.elem_type if proto.HasField("optional_type") else proto
-    return list(value_type(tensor).shape or ())
-
-
-def _type_name(proto: onnx.TypeProto) -> str:
-    element = onnx.TensorProto.DataType.Name
-    match proto.WhichOneof("value"):
-        case "sequence_type":
-            return f"seq({_type_name(proto.sequence_type.elem_type)})"
-        case "optional_type":
-            return f"optional({_type_name(proto.optional_type.elem_type)})"
-        case "map_type":
-            return f"map({element(proto.map_type.key_type).lower()},{_type_name(proto.map_type.value_type)})"
-        case _:
-            return f"tensor({element(proto.tensor_type.elem_type).lower()})"
+def _ignored(sess_options: Any, keywords: Mapping[str, Any]) -> list[str]:
+    names = [
+        name for name in keywords if name not in {*KEYWORDS, "enable_fallback", "read_config_from_model"}
+    ]
+    if int(keywords.get("read_config_from_model", os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1")):
+        names.append("read_config_from_model")
+    if sess_options is not None:
+        names += [f"sess_options.{name}" for name in _FILE_OPTIONS if getattr(sess_options, name)]
+        if sess_options.has_providers():
+            names.append("the providers that were added to sess_options")
+    return names

@@ -27,7 +27,7 @@ from trivium.graph.weights import release_pages
 logger = logging.getLogger(__name__)
 
 
-def load(source: Source, custom_operators: Iterable[CustomOperator] = ()) -> Model:
+def load(source: Source | Opened, custom_operators: Iterable[CustomOperator] = ()) -> Model:
     """Read a path, an `hf://` address, bytes or a `ModelProto`. Raises `ModelError` for anything invalid."""
     custom = {(operator.domain, operator.op_type): operator for operator in custom_operators}
     model = _read(open_source(source), custom)
@@ -96,6 +96,10 @@ def _read(opened: Opened, custom: Mapping[tuple[str, str], CustomOperator]) -> M
     operations = tuple(sort_operations(operations, (*inputs, *constants)))
 
     declared = {value.name: value_type(value.type) for value in (*graph.output, *graph.input)}
+    for (name, axis), size in opened.input_sizes.items():
+        shape = declared[name].shape or ()
+        if axis < len(shape):
+            declared[name] = replace(declared[name], shape=(*shape[:axis], size, *shape[axis + 1 :]))
     types = {name: _input_type(name, declared[name]) for name in inputs}
     types.update((name, ValueType.of(array)) for name, array in constants.items())
     model = Model(
@@ -109,6 +113,7 @@ def _read(opened: Opened, custom: Mapping[tuple[str, str], CustomOperator]) -> M
         overridable,
         {name: declared[name] for name in (*inputs, *overridable, *outputs)},
         _metadata(proto),
+        session_options=opened.session_options,
     )
     for name in outputs:
         if name not in types and name not in model.producers:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 import stat
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -56,9 +57,17 @@ class Opened:
     """The serialised model, for tensors located in `wire.OWN_FILE`."""
     path: Path | None = None
     remote: hub.HubFile | None = None
+    initializers: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Values that take the place of the file's, by name."""
+    input_sizes: Mapping[tuple[str, int], int] = field(default_factory=dict)
+    """Sizes that take the place of open ones, by input and axis."""
+    session_options: tuple[tuple[str, str], ...] = ()
+    """Becomes `Model.session_options`."""
 
 
-def open_source(source: Source) -> Opened:
+def open_source(source: Source | Opened) -> Opened:
+    if isinstance(source, Opened):
+        return source
     if isinstance(source, onnx.ModelProto):
         if not source.HasField("graph"):
             raise ModelError("the ModelProto is empty: it has no graph. Pass a complete model.")

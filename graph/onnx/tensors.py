@@ -62,7 +62,13 @@ class TensorReader:
             raise ModelError(f"tensor {name!r} has the unknown element type {data_type}. {_AGAIN}")
         _check_shape(shape, name)
         try:
-            if data_type == TensorProto.STRING:
+            if (array := self._opened.initializers.get(name)) is not None:
+                if (array.dtype, array.shape) != (dtype, shape):
+                    raise ModelError(
+                        f"initialiser {name!r} is {dtype}{list(shape)}, but the value that replaces it is "
+                        f"{array.dtype}{list(array.shape)}. Give one of the same type and shape."
+                    )
+            elif data_type == TensorProto.STRING:
                 array = np.array([text.decode() for text in tensor.string_data], object).reshape(shape)
             elif tensor.data_location == TensorProto.EXTERNAL:
                 size = stored_bytes(data_type, math.prod(shape))

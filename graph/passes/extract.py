@@ -37,4 +37,5 @@ def extract(
         opsets=loadable_opsets(model.opsets, chosen, model.types),
         custom_operators=model.custom_operators,
         origins={each.name: model.origins[each.name] for each in chosen if each.name in model.origins},
+        session_options=model.session_options,
     )

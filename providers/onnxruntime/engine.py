@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import os
 import re
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 from trivium.graph.errors import DataError, DeviceError, TriviumError, UnsupportedError
 
 CPU = "onnxruntime:cpu"
+
+RUN_OPTIONS: ContextVar[Any] = ContextVar("run_options", default=None)
+"""The `RunOptions` of the request that this thread serves, through which its caller can stop it."""
 
 _DEVICE_FAULT = re.compile(
     r"bad_alloc|bad allocation|failed to allocate|out of memory|device.{0,12}(lost|removed|hung)"
@@ -30,6 +34,11 @@ def load() -> Any:
         # On Windows the events go through the system's tracing, which the variable does not govern.
         onnxruntime.disable_telemetry_events()
     return onnxruntime
+
+
+def session_class() -> Any:
+    """onnxruntime's own `InferenceSession`, even where Trivium's has taken its name."""
+    return load().capi.onnxruntime_inference_collection.InferenceSession
 
 
 def complaint(error: BaseException) -> str:

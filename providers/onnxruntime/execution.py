@@ -16,7 +16,7 @@ from trivium.graph.model import Model, Operation, ValueType
 from trivium.providers.handover import stored_bytes
 from trivium.providers.interface import Device, HostExecutable, Settings
 from trivium.providers.onnxruntime import engine
-from trivium.providers.onnxruntime.options import session_options, unwanted_rewrites
+from trivium.providers.onnxruntime.options import as_requested, session_options, unwanted_rewrites
 from trivium.providers.onnxruntime.session import open_session
 from trivium.providers.onnxruntime.turns import Turn, turn_for
 
@@ -30,6 +30,7 @@ def compile_model(device: Device, model: Model, settings: Settings) -> HostExecu
 
 
 def _compile(device: Device, model: Model, settings: Settings) -> HostExecutable:
+    settings = as_requested(settings, model.session_options)
     options = session_options(device, settings)
     bridged = with_bridged_outputs(model)
     try:
@@ -79,7 +80,8 @@ class _Executable(HostExecutable):
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         try:
-            return self._run(self._outputs, dict(zip(self._inputs, inputs)), None)  # noqa: B905 - hot path
+            feed = dict(zip(self._inputs, inputs))  # noqa: B905 - hot path
+            return self._run(self._outputs, feed, engine.RUN_OPTIONS.get())
         except Exception as error:
             raise engine.translate(error, self._device, running=True) from error
 
@@ -95,10 +97,12 @@ class _RawExecutable(_Executable):
         try:
             pairs = zip(self._inputs, inputs, strict=True)
             if not self._raw_outputs:
-                return self._run(self._outputs, {name: _feed(value) for name, value in pairs}, None)
+                return self._run(
+                    self._outputs, {name: _feed(x) for name, x in pairs}, engine.RUN_OPTIONS.get()
+                )
             values = self._session.run_with_ort_values(self._outputs, {name: _value(x) for name, x in pairs})
             return [
-                _array(value) if name in self._raw_outputs else value.numpy().copy()
+                to_array(value) if name in self._raw_outputs else value.numpy().copy()
                 for name, value in zip(self._outputs, values, strict=True)
             ]
         except Exception as error:
@@ -144,7 +148,7 @@ def _value(array: np.ndarray) -> Any:
     return value
 
 
-def _array(value: Any) -> np.ndarray:
+def to_array(value: Any) -> np.ndarray:
     size = value.tensor_size_in_bytes()
     data = ctypes.string_at(value.data_ptr(), size) if size else b""
     tensor = onnx.TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=data)

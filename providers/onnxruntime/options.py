@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 from trivium.graph.errors import UnsupportedError
@@ -17,7 +19,7 @@ CONFIG_PREFIX = "config:"
 """An option with this prefix is a session configuration entry, and outranks those set here."""
 
 _FATAL = 4
-_LEVELS = {
+LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
     "extended": "ORT_ENABLE_EXTENDED",
@@ -25,7 +27,7 @@ _LEVELS = {
     "all": "ORT_ENABLE_ALL",
 }
 _FUSIONS = {"skip_norm": "SkipLayerNormFusion", "gemm": "MatMulAddFusion"}
-_SWITCHES = ("inexact", "spinning", *_FUSIONS)
+_SWITCHES = ("arena", "inexact", "pattern", "spinning", *_FUSIONS)
 _INEXACT_REWRITES = {
     "DoubleQDQPairsRemover": "makes one rounding of a coarse and a fine one",
     "SkipLayerNormFusion": "loses accuracy on rows with a large mean",
@@ -35,6 +37,18 @@ _INEXACT_REWRITES = {
 _EXACT_CONFIG = {"session.qdq_matmulnbits_accuracy_level": "1"}
 
 
+def as_requested(settings: Settings, requested: Iterable[tuple[str, str]]) -> Settings:
+    """The settings under a caller's own options. No rewrite that either turns off is turned on."""
+    choices = dict(settings.options)
+    for name, value in requested:
+        if name == "optimization" and choices.get(name) in LEVELS:
+            value = min(value, choices[name], key=list(LEVELS).index)
+        elif name == "disabled" and name in choices:
+            value = f"{value},{choices[name]}"
+        choices[name] = value
+    return dataclasses.replace(settings, options=tuple(choices.items()))
+
+
 def session_options(device: Device, settings: Settings) -> Any:
     _check(device, settings)
     onnxruntime, choices = engine.load(), dict(settings.options)
@@ -42,8 +56,10 @@ def session_options(device: Device, settings: Settings) -> Any:
     options.log_severity_level = _FATAL
     # Builds before 1.23 have no level between "extended" and "all".
     levels = onnxruntime.GraphOptimizationLevel
-    level = _LEVELS[choices.get("optimization", "all")]
+    level = LEVELS[choices.get("optimization", "all")]
     options.graph_optimization_level = getattr(levels, level, levels.ORT_ENABLE_ALL)
+    options.enable_cpu_mem_arena = choices.get("arena") != "off"
+    options.enable_mem_pattern = choices.get("pattern") != "off"
     if settings.threads is not None:
         options.intra_op_num_threads = settings.threads
     elif settings.concurrency > 1:
@@ -76,7 +92,7 @@ def unwanted_rewrites(settings: Settings) -> list[str]:
 def _check(device: Device, settings: Settings) -> None:
     def is_valid(name: str, value: str) -> bool:
         if name == "optimization":
-            return value in _LEVELS
+            return value in LEVELS
         if name in _SWITCHES:
             return value in ("on", "off")
         return name == "disabled" or name.startswith(CONFIG_PREFIX)
@@ -86,7 +102,7 @@ def _check(device: Device, settings: Settings) -> None:
     ):
         raise UnsupportedError(
             f"{device.id} does not take {settings}. It computes in {device.precisions[0]}; its options are "
-            f"optimization ({', '.join(_LEVELS)}), disabled (optimisers' names, with commas), "
+            f"optimization ({', '.join(LEVELS)}), disabled (optimisers' names, with commas), "
             f"{CONFIG_PREFIX}KEY and, each on or off, {', '.join(_SWITCHES)} and on the CPU "
             f"{', '.join(shortcuts.NAMES)}."
         )

@@ -70,8 +70,7 @@ def open_session(
     # It drops an Expand that shrinks an axis from 1 to 0, as if that changed nothing.
     has_empty = any(0 in (type.shape or ()) for type in model.types.values())
     disabled = [*unwanted, *["ExpandElimination"] * has_empty]
-    # Users replace `onnxruntime.InferenceSession` with Trivium's.
-    create = engine.load().capi.onnxruntime_inference_collection.InferenceSession
+    create = engine.session_class()
     # Dawn prints warnings about a software adapter's limits.
     with captured_stderr() if device.emulated else nullcontext():
         session = create(serialized, options, providers, enable_fallback=False, disabled_optimizers=disabled)

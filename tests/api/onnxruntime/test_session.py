@@ -220,7 +220,7 @@ def test_the_one_line_swap(monkeypatch, tmp_path, wanted):
     assert (session._model_path, session._providers) == (str(path), [CPU])
 
 
-def test_pipers_own_client_runs_unchanged(monkeypatch, tmp_path, capsys):
+def test_pipers_own_client_runs_unchanged(swappable, monkeypatch, tmp_path, capsys):
     piper = pytest.importorskip("piper")
     example = Path(__file__).parents[3] / "examples" / "speak.py"
     address = "hf://rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -230,8 +230,7 @@ def test_pipers_own_client_runs_unchanged(monkeypatch, tmp_path, capsys):
         pytest.skip(f"the voice cannot be downloaded: {failure}")
     plain = piper.PiperVoice.load(path)
 
-    monkeypatch.setattr(onnxruntime, "InferenceSession", onnxruntime.InferenceSession)
-    monkeypatch.setattr(trivium, "InferenceSession", partial(trivium.InferenceSession, budget=0))
+    monkeypatch.setattr(trivium, "replace_onnxruntime", partial(trivium.replace_onnxruntime, budget=0))
     monkeypatch.setattr(sys, "argv", ["speak.py", "Hello.", str(tmp_path / "speech.wav")])
     voice = runpy.run_path(str(example), run_name="__main__")["voice"]
     assert "cpu" in capsys.readouterr().out
