@@ -44,6 +44,7 @@ format: $(INSTALLED_DEV)
 	$(BIN)/ruff check --fix .
 
 bench: $(INSTALLED_DEV) drivers
+	@$(INSTALL) '.[bench]'
 	$(BIN)/python benchmarks/suite.py
 	@$(FIND_DRIVER); failed=; \
 	for name in $(BENCHMARKS); do $(BIN)/python benchmarks/$$name.py || failed="$$failed $$name"; done; \
