@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import mmap
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +16,8 @@ from trivium.graph.errors import ModelError
 from trivium.graph.model import Model
 
 _TILE = 256
+_RELEASE_SECONDS = 0.005
+"""An engine copies some tens of megabytes in this time."""
 
 
 class _MappedFile(mmap.mmap):
@@ -53,6 +58,30 @@ def release_pages(weights: Model | np.ndarray) -> None:
     elif weights.size and (mapping := _mapping(weights)) is not None:
         low, high = byte_bounds(weights)
         _release(mapping, low - mapping.address, high - mapping.address)
+
+
+@contextmanager
+def releasing_pages(model: Model) -> Iterator[None]:
+    """Keep dropping mapped weights from memory while an engine copies them, so that none counts twice."""
+    mappings, done = _mappings(model), threading.Event()
+
+    def release() -> None:
+        finished = False
+        while not finished:
+            finished = done.wait(_RELEASE_SECONDS)
+            for mapping in mappings:
+                _release(mapping, 0, len(mapping))
+
+    if not mappings:
+        yield
+        return
+    thread = threading.Thread(target=release, name="trivium-pages", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def check_unchanged(model: Model) -> None:

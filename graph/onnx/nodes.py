@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 
@@ -22,6 +23,9 @@ from trivium.graph.operators import bodies
 
 _HOISTED_BYTES = 4 * limits.KIB
 _AGAIN = "Export the model again."
+_LISTS = {AttributeProto.INTS: "ints", AttributeProto.FLOATS: "floats", AttributeProto.STRINGS: "strings"}
+_LONGEST_SHARED_LIST = 1024
+"""A longer one, such as a forest's table of nodes, is copied without the cost of looking for its twin."""
 _NESTED = frozenset({AttributeProto.GRAPH, AttributeProto.GRAPHS})
 
 
@@ -100,6 +104,9 @@ class NodeReader:
             if kind == AttributeProto.GRAPH:
                 return AttributeProto(name=attribute.name, type=kind, g=graphs[0])
             return AttributeProto(name=attribute.name, type=kind, graphs=graphs)
+        if kind in _LISTS and len(getattr(attribute, _LISTS[kind])) > _LONGEST_SHARED_LIST:
+            require_text(attribute.name)
+            return deepcopy(attribute)
         key = attribute.SerializeToString()
         copy = self._attributes.get(key)
         if copy is None:

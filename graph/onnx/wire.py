@@ -23,6 +23,9 @@ _ROUTES: dict[str, dict[int, str]] = {
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph"},
 }
+# The fields that hold lists. A message with one has no weight to find, and may have millions of fields, as a
+# forest of decision trees does, so it is not walked further.
+_LISTS = {"attribute": {7, 8, 9}, "tensor": {5, 6, 7, 10, 11}}
 
 
 def without_weights(data: memoryview) -> bytes:
@@ -35,10 +38,12 @@ def _strip(data: memoryview, start: int, stop: int, kind: str, depth: int) -> by
         return _strip_tensor(data, start, stop)
     if depth > _DEEPEST:
         raise DecodeError("messages are nested too deeply")
-    routes = _ROUTES[kind]
+    routes, lists = _ROUTES[kind], _LISTS.get(kind, ())
     pieces: list[bytes | memoryview] = []
     kept = start
     for number, head, body, end in _fields(data, start, stop):
+        if number in lists:
+            break
         if end - body >= _SMALLEST and number in routes:
             inner = _strip(data, body, end, routes[number], depth + 1)
             pieces += (data[kept:head], _encode(number << 3 | _DELIMITED), _encode(len(inner)), inner)
@@ -55,7 +60,8 @@ def _strip_tensor(data: memoryview, start: int, stop: int) -> bytes:
             payloads.append((number, head, body, end))
         elif number == _DATA_TYPE:
             is_float = data[body:end] == bytes([onnx.TensorProto.FLOAT])
-        if len(payloads) > 1 or (number == _DATA_LOCATION and data[body:end] != b"\0"):
+        is_external = number == _DATA_LOCATION and data[body:end] != b"\0"
+        if len(payloads) > 1 or is_external or number in _LISTS["tensor"]:
             return bytes(data[start:stop])
     # Packed floats are laid out exactly as raw data is.
     if not payloads or (payloads[0][0] == _FLOAT_DATA and not is_float):

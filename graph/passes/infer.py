@@ -50,6 +50,7 @@ _SHAPED_BY_SHAPES = frozenset(
     {"Add", "Div", "Equal", "Mul", "Pow", "Sub", "Where", "Cast", "Identity"}
     | {"Concat", "Conv", "Gather", "Gemm", "MatMul", "Shape", "Transpose"}
 )
+_FORESTS = frozenset({"TreeEnsembleClassifier", "TreeEnsembleRegressor"})
 # Operators on which engines fail whenever inference does, unless a tensor is empty. On others they may take
 # more than ONNX allows, and published models rely on it: a signal with no channel axis in STFT, for one.
 _STRICT = _SHAPED_BY_SHAPES | {
@@ -111,7 +112,10 @@ def infer_outputs(
             results = _infer_control_flow(operation, schema, types, model.opsets)
             return _refine_loop(operation, model, types, constants, results) if op_type == "Loop" else results
         _check_axes(operation)
-        attributes = tuple([attribute.SerializeToString() for attribute in operation.attribute_protos])
+        protos = (
+            map(_abridged, operation.attribute_protos) if op_type in _FORESTS else operation.attribute_protos
+        )
+        attributes = tuple([attribute.SerializeToString() for attribute in protos])
         data = ()
         if op_type not in _SHAPED_BY_SHAPES:
             arrays = [constants.get(name) for name in operation.inputs]
@@ -224,6 +228,14 @@ def _require_known(name: str, op_type: str, domain: str, version: int) -> None:
         f"node {name!r} has the unknown operator {op_type!r}, which is not in opset {version} of "
         f"{domain or 'ai.onnx'}. {remedy}"
     )
+
+
+def _abridged(attribute: onnx.AttributeProto) -> onnx.AttributeProto:
+    """A forest's tables have millions of rows, on which no type depends."""
+    if not attribute.name.startswith(("nodes_", "class_", "target_")) or attribute.HasField("t"):
+        return attribute
+    rows = {"ints": attribute.ints[:1], "floats": attribute.floats[:1], "strings": attribute.strings[:1]}
+    return onnx.AttributeProto(name=attribute.name, type=attribute.type, **rows)
 
 
 def _data(array: np.ndarray | None) -> _Data | None:

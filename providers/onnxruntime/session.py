@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from trivium.graph.model import Model
-from trivium.graph.weights import release_pages
+from trivium.graph.weights import releasing_pages
 from trivium.providers import handover
 from trivium.providers.interface import Device
 from trivium.providers.native_output import captured_stderr
@@ -72,14 +72,13 @@ def open_session(
     disabled = [*unwanted, *["ExpandElimination"] * has_empty]
     create = engine.session_class()
     # Dawn prints warnings about a software adapter's limits.
-    with captured_stderr() if device.emulated else nullcontext():
+    with releasing_pages(model), captured_stderr() if device.emulated else nullcontext():
         session = create(serialized, options, providers, enable_fallback=False, disabled_optimizers=disabled)
     wanted = dict(device.capabilities).get("execution_provider")
     if wanted is not None and wanted not in session.get_providers():
         raise RuntimeError(f"{wanted} did not start; its libraries or its driver may be missing")
     # The wrapper keeps the protobuf for a fallback that is switched off.
     session._model_bytes = None
-    release_pages(model)
     return session
 
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import numpy as np
 import onnx
@@ -9,15 +10,15 @@ import psutil
 import pytest
 from onnx import TensorProto, helper
 
-from tests.graph.building import floats, parse
+from tests.graph.building import floats, parse, run
 from trivium.graph.errors import ModelError, UnsupportedError
 from trivium.graph.fingerprint import fingerprint
-from trivium.graph.onnx import tensors
+from trivium.graph.onnx import tensors, wire
 from trivium.graph.onnx.export import to_proto
 from trivium.graph.onnx.hub import HubFile
 from trivium.graph.onnx.load import load
 from trivium.graph.passes.fold import fold
-from trivium.graph.weights import check_unchanged, contiguous, release_pages
+from trivium.graph.weights import check_unchanged, contiguous, release_pages, releasing_pages
 
 posix_only = pytest.mark.skipif(os.name == "nt", reason="needs links, and files that can change while mapped")
 TEXT = "g (float[n] x) => (float[n] y) { y = Add(x, w) }"
@@ -71,6 +72,35 @@ def test_large_weights_are_mapped_and_their_pages_released(tmp_path, place):
         assert resident(holder) >= w.nbytes
         release_pages(released)
         assert resident(holder) < w.nbytes / 4
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's memory maps")
+def test_pages_are_released_while_an_engine_is_still_reading(tmp_path):
+    w = floats(LARGE)
+    model = load(save(parse(TEXT, w=w), path := tmp_path / "model.onnx"))
+    with releasing_pages(model):
+        assert np.array_equal(model.constants["w"], w)
+        deadline = time.monotonic() + 30
+        while resident(path):
+            assert time.monotonic() < deadline
+
+
+def test_the_tables_of_a_forest_are_not_walked_row_by_row(monkeypatch):
+    rows = 60_000
+    tables = dict.fromkeys(
+        ("nodes_nodeids", "nodes_featureids", "nodes_truenodeids", "nodes_falsenodeids"), [0] * rows
+    )
+    tables |= dict.fromkeys(("target_ids", "target_nodeids"), [0] * rows)
+    tables |= dict.fromkeys(("nodes_treeids", "target_treeids"), range(rows))
+    tables |= dict.fromkeys(("nodes_values", "target_weights"), [0.5] * rows)
+    proto = parse("g (float[n, 2] x) => (y) { y = ai.onnx.ml.TreeEnsembleRegressor <n_targets = 1> (x) }")
+    tables["nodes_modes"] = ["LEAF"] * rows
+    proto.graph.node[0].attribute.extend(helper.make_attribute(*table) for table in tables.items())
+    decode, calls = wire._decode, []
+    monkeypatch.setattr(wire, "_decode", lambda *arguments: calls.append(None) or decode(*arguments))
+    model = load(proto.SerializeToString())
+    assert 0 < len(calls) < 1000 and str(model.types["y"]) == "float32[n, 1]"
+    assert run(model, x=floats(1, 2))[0].tolist() == [[rows / 2]]
 
 
 def test_the_fingerprint_is_the_same_however_the_model_arrives(tmp_path):
