@@ -136,6 +136,12 @@ def infer_outputs(
             return infer(op_type, domain, version, attributes, inputs, (), used)
         if not schema.has_type_and_shape_inference_function:
             return list(map(merge, results, contrib.infer_outputs(operation, inputs)))
+        if op_type == "Attention" and not all(type.is_static for type in inputs if type):
+            # onnx reads an open length as 0 when it adds up the cache, or divides a width among the heads.
+            return [
+                replace(type, shape=type.shape and tuple(size or None for size in type.shape))
+                for type in results
+            ]
         if op_type in _DISPUTED and not domain:
             return _open_disputed_sizes(operation, types, constants, version, results)
         return results
