@@ -21,6 +21,7 @@ _Shape = tuple[Dimension, ...] | None
 class _Call:
     inputs: Sequence[ValueType | None]
     attributes: Mapping[str, Any]
+    constants: Sequence[np.ndarray | None]
 
     def __getitem__(self, position: int) -> ValueType:
         return (self.inputs[position] if position < len(self.inputs) else None) or UNKNOWN
@@ -28,6 +29,11 @@ class _Call:
     def integer(self, name: str, default: int | None = None) -> int | None:
         value = self.attributes.get(name, default)
         return value if isinstance(value, int) and value >= 0 else None
+
+    def known_integer(self, position: int) -> int | None:
+        """An input's value, if it is one constant integer."""
+        array = self.constants[position] if position < len(self.constants) else None
+        return array.item() if array is not None and array.size == 1 and array.dtype.kind == "i" else None
 
 
 _Rule = Callable[[_Call], Sequence[ValueType]]
@@ -38,10 +44,12 @@ def is_legacy(domain: str, op_type: str) -> bool:
     return (domain, op_type) in _LEGACY
 
 
-def infer_outputs(operation: Operation, inputs: Sequence[ValueType | None]) -> list[ValueType]:
+def infer_outputs(
+    operation: Operation, inputs: Sequence[ValueType | None], constants: Mapping[str, np.ndarray]
+) -> list[ValueType]:
     """A type for each output position; unknown where there is no rule."""
     rule = _RULES.get((operation.domain, operation.op_type))
-    known = rule(_Call(inputs, operation.attributes)) if rule else ()
+    known = rule(_Call(inputs, operation.attributes, [*map(constants.get, operation.inputs)])) if rule else ()
     return [known[index] if index < len(known) else UNKNOWN for index in range(len(operation.outputs))]
 
 
@@ -105,10 +113,30 @@ def _multi_head_attention(call: _Call) -> list[ValueType]:
 
 
 def _group_query_attention(call: _Call) -> list[ValueType]:
+    query, past, total = call[0].shape, call[3].shape, call.known_integer(6)
+    heads, shared = call.integer("num_heads"), call.integer("kv_num_heads")
     # Without a separate key, the first input packs the query, key and value.
-    shape = call[0].shape if call[1] is not UNKNOWN else _with_last(call[0].shape, None)
-    cache = ValueType(call[0].dtype if call[3].dtype is None else call[3].dtype)
+    packed, head = call[1] is UNKNOWN, None
+    if query and isinstance(query[-1], int) and heads and shared:
+        head = query[-1] // (heads + 2 * shared * packed)
+    shape = _with_last(query, head and heads and head * heads) if packed else query
+    dtype = call[0].dtype if call[3].dtype is None else call[3].dtype
+    cached = 0 if call[3] is UNKNOWN else past[2] if past and len(past) == 4 else None
+    cache = ValueType(dtype)
+    plain = dtype == call[0].dtype and not call.integer("sliding_window_cache")
+    if plain and query and total is not None and isinstance(cached, int):
+        cache = ValueType(dtype, (query[0], shared, max(total, cached), head))
     return [ValueType(call[0].dtype, shape), cache, cache, ValueType(call[0].dtype)]
+
+
+def _gather_block_quantized(call: _Call) -> list[ValueType]:
+    table, indices, axis = call[0].shape, call[1].shape, call.attributes.get("gather_axis", 0)
+    bits = call.integer("bits", 4) if call[0].dtype == np.uint8 else 8
+    if not table or indices is None or not bits or axis not in range(-len(table), len(table)):
+        return [ValueType(call[2].dtype)]
+    table = (*table[:-1], table[-1] * (8 // bits) if isinstance(table[-1], int) else None)
+    axis %= len(table)
+    return [ValueType(call[2].dtype, (*table[:axis], *indices, *table[axis + 1 :]))]
 
 
 def _fused_matmul(call: _Call) -> list[ValueType]:
@@ -218,7 +246,7 @@ _MICROSOFT = _table(
         "AttnLSTM DecoderAttention DecoderMaskedMultiHeadAttention": _dtype_of(0, 3),
         "DynamicQuantizeLSTM": _quantized_lstm,
         "QLinearConcat QLinearWhere": _dtype_of(1),
-        "GatherBlockQuantized": _dtype_of(2),
+        "GatherBlockQuantized": _gather_block_quantized,
         "QLinearConv": _dtype_of(7),
         "BeamSearch GreedySearch Sampling WhisperBeamSearch": lambda call: [ValueType(_INT32)],
         "MurmurHash3": lambda call: [

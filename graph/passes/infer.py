@@ -107,7 +107,7 @@ def infer_outputs(
             return _infer_custom(operation, custom, [type for type in inputs if type is not None])
         if schema is None or (schema.deprecated and contrib.is_legacy(domain, op_type)):
             _require_known(operation.name, op_type, domain, version)
-            return contrib.infer_outputs(operation, inputs)
+            return contrib.infer_outputs(operation, inputs, constants)
         if operation.attribute_protos and bodies(operation.attribute_protos):
             results = _infer_control_flow(operation, schema, types, model.opsets)
             return _refine_loop(operation, model, types, constants, results) if op_type == "Loop" else results
@@ -135,7 +135,7 @@ def infer_outputs(
             inputs = tuple(type and shapeless(type) for type in inputs)
             return infer(op_type, domain, version, attributes, inputs, (), used)
         if not schema.has_type_and_shape_inference_function:
-            return list(map(merge, results, contrib.infer_outputs(operation, inputs)))
+            return list(map(merge, results, contrib.infer_outputs(operation, inputs, constants)))
         if op_type == "Attention" and not all(type.is_static for type in inputs if type):
             # onnx reads an open length as 0 when it adds up the cache, or divides a width among the heads.
             return [
