@@ -64,7 +64,7 @@ An integer operation that would have to round through float32, such as `ReduceL2
 
 - NaN and infinities propagate as in onnxruntime. `ReduceMax`, `ReduceMin` and `MaxPool` give NaN if any
   element is NaN, and `ArgMax` and `TopK` rank NaN highest.
-- A kernel cannot raise an error. An index that is out of range at run time is clamped, and an integer divided
+- An index that is out of range at run time raises `DataError` when the result is read. An integer divided
   by zero gives zero.
 - When a scatter without a reduction names one place twice, which ONNX forbids, that element is undefined.
 - Inputs that fix a shape or an axis (`axes`, `pads`, `sizes`, `k`) must be constants, follow from shapes,

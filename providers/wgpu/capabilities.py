@@ -7,9 +7,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from trivium.providers.interface import Device
+from trivium.providers.interface import Device, Precision
 
-FEATURES = ("timestamp-query",)
+FEATURES = ("timestamp-query", "shader-f16", "subgroup")
 """The optional features that are used where present."""
 
 
@@ -25,7 +25,16 @@ class Capabilities:
     binding_bytes: int = 128 << 20
     buffer_bytes: int = 256 << 20
     alignment: int = 256
+    workgroup_bytes: int = 16 << 10
     timestamps: bool = False
+    subgroups: bool = False
+    float16: bool = False
+    """Whether products may be computed in float16. A compile keeps this only if its settings ask for it."""
+
+    @property
+    def precisions(self) -> tuple[Precision, ...]:
+        """A software adapter gains nothing from float16, so it does not offer it."""
+        return ("f32", "f16") if self.float16 and not self.software else ("f32",)
 
     @classmethod
     def measure(
@@ -42,7 +51,10 @@ class Capabilities:
             binding_bytes=largest,
             buffer_bytes=limits["max-buffer-size"],
             alignment=limits["min-storage-buffer-offset-alignment"],
+            workgroup_bytes=limits["max-compute-workgroup-storage-size"],
             timestamps="timestamp-query" in features,
+            subgroups="subgroup" in features,
+            float16="shader-f16" in features,
         )
 
     @classmethod

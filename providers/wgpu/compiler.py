@@ -34,6 +34,7 @@ def compile_model(gpu: Gpu, model: Model, settings: Settings, effort: Effort) ->
         raise DataError(f"wgpu has no option {min(unknown)!r}. Remove it, or tune the model again.")
     if "family" in options:
         capabilities = replace(capabilities, software=options["family"] == "software")
+    capabilities = replace(capabilities, float16=capabilities.float16 and settings.precision == "f16")
     with building:
         network = lower(model, capabilities)
     rank = int(options["variant"]) if "variant" in options else None
@@ -50,8 +51,7 @@ def compile_model(gpu: Gpu, model: Model, settings: Settings, effort: Effort) ->
     if folder := os.environ.get("TRIVIUM_DUMP"):
         _dump(kernels, Path(folder))
     inputs, outputs = ([model.types[name] for name in names] for names in (model.inputs, model.outputs))
-    boundary = (*network.inputs, *network.outputs)
-    executable = WgpuExecutable(gpu, kernels, boundary, inputs, outputs, reuse="reuse" not in disabled)
+    executable = WgpuExecutable(gpu, kernels, network, inputs, outputs, reuse="reuse" not in disabled)
     executable.warm()
     return executable
 

@@ -62,8 +62,11 @@ class Stage:
 
     def store(self, shader: Shader, replacements: Mapping[Any, Any]) -> None:
         """Write the element that the replacements, of the axes and of finished reductions, pick."""
-        indices = [substitute(each, replacements) for each in self.indices]
-        shader.store(self.target, indices, substitute(self.value, replacements))
+        shader.store(self.target, self.place(replacements), substitute(self.value, replacements))
+
+    def place(self, replacements: Mapping[Any, Any]) -> Indices:
+        """The indices in the target of the element that the replacements pick."""
+        return tuple(substitute(each, replacements) for each in self.indices)
 
     def replace(self, replacements: Mapping[Any, Any]) -> None:
         self.value = substitute(self.value, replacements)
@@ -75,11 +78,11 @@ def count(axes: Iterable[Index]) -> int:
 
 
 def is_contraction(node: Value) -> bool:
-    """Whether this is a float32 sum of products in which a factor is shared between results."""
-    if node.operator != "reduce" or node.detail[0] != "add" or node.dtype != FLOAT32:
+    """Whether this sums products, of floats or of packed bytes, and results share a factor."""
+    if node.operator != "reduce" or node.detail[0] != "add":
         return False
     term = node.arguments[0]
-    if term.operator != "mul":
+    if term.operator != "dot_bytes" and (term.operator != "mul" or node.dtype != FLOAT32):
         return False
     left, right = (factor.variables - set(node.detail[1]) for factor in term.arguments)
     return left != right and all(factor.variables & set(node.detail[1]) for factor in term.arguments)

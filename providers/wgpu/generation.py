@@ -35,7 +35,8 @@ class Pattern:
         return candidates(self.stage, self.capabilities, self.uses)
 
     def build(self, choice: int) -> list[Kernel]:
-        return _checked(self.variants[choice].build(self.stage, self.capabilities), self.capabilities)
+        kernels = self.variants[choice].build(self.stage, self.capabilities)
+        return _checked([replace(kernel, trusted=True) for kernel in kernels], self.capabilities)
 
     @cached_property
     def kernels(self) -> list[Kernel]:
@@ -109,6 +110,8 @@ def _checked(kernels: list[Kernel], capabilities: Capabilities) -> list[Kernel]:
     for kernel in kernels:
         if len(kernel.tensors) > capabilities.bindings:
             raise Refusal(f"it needs {len(kernel.tensors)} buffers; the device binds {capabilities.bindings}")
+        if kernel.workgroup_bytes > capabilities.workgroup_bytes:
+            raise Refusal(f"it needs {kernel.workgroup_bytes} bytes of workgroup memory")
         for tensor in kernel.tensors:
             if (nbytes := tensor.size * tensor.dtype.itemsize) > capabilities.binding_bytes:
                 raise Refusal(f"it needs a buffer of {nbytes} bytes, which exceeds the device's binding size")

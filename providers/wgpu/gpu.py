@@ -13,7 +13,9 @@ import wgpu
 
 from trivium.graph.errors import DeviceError, TriviumError, UnsupportedError
 from trivium.providers.interface import Device
+from trivium.providers.wgpu import native
 from trivium.providers.wgpu.capabilities import Capabilities
+from trivium.providers.wgpu.shader import Kernel, is_writable
 
 USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _CACHED_PIPELINES = 512
@@ -88,14 +90,18 @@ class Gpu:
             )
         return self._layouts[writable]
 
-    def pipeline(self, name: str, text: str, writable: tuple[bool, ...]) -> Pipeline:
-        key = (text, writable)
-        with self.using(f"compiling the shader of {name}", UnsupportedError) as device:
+    def pipeline(self, kernel: Kernel) -> Pipeline:
+        key = (kernel.text, tuple(map(is_writable, kernel.tensors)))
+        with self.using(f"compiling the shader of {kernel.name}", UnsupportedError) as device:
             if key not in self._pipelines:
-                layout = self.layout(writable)
+                layout = self.layout(key[1])
+                if kernel.trusted:
+                    module = native.trusted_shader_module(device, kernel.text)
+                else:
+                    module = device.create_shader_module(code=kernel.text)
                 handle = device.create_compute_pipeline(
                     layout=device.create_pipeline_layout(bind_group_layouts=[layout]),
-                    compute={"module": device.create_shader_module(code=text), "entry_point": "main"},
+                    compute={"module": module, "entry_point": "main"},
                 )
                 self._pipelines[key] = Pipeline(handle, layout)
                 if len(self._pipelines) > _CACHED_PIPELINES:
@@ -110,17 +116,21 @@ class Gpu:
         ]
         return self.gpu_device.create_bind_group(layout=layout, entries=entries)
 
-    def submit(self, record: Callable[[Any], Any]) -> None:
-        """Submit what `record(encoder)` encodes. `finish` raises on errors that would abort in `submit`."""
+    def commands(self, record: Callable[[Any], Any]) -> Any:
+        """What `record(encoder)` encodes, good for one submit. It raises on errors that would abort there."""
         encoder = self.gpu_device.create_command_encoder()
         record(encoder)
-        self.gpu_device.queue.submit([encoder.finish()])
+        return encoder.finish()
+
+    def check_alive(self) -> None:
+        """Raise if the device has been destroyed, since submitting commands made before that would abort."""
+        self.gpu_device.create_command_encoder().finish()
+
+    def submit(self, record: Callable[[Any], Any]) -> None:
+        self.gpu_device.queue.submit([self.commands(record)])
 
 
 def encode(encoder: Any, dispatches: Sequence[Dispatch], **options: Any) -> None:
     compute = encoder.begin_compute_pass(**options)
-    for pipeline, group, workgroups in dispatches:
-        compute.set_pipeline(pipeline)
-        compute.set_bind_group(0, group)
-        compute.dispatch_workgroups(*workgroups)
+    native.add_dispatches(compute, dispatches)
     compute.end()

@@ -11,10 +11,21 @@ from trivium.providers.wgpu import custom, operators, storage
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import fuse
 from trivium.providers.wgpu.generation import Generator
-from trivium.providers.wgpu.ir.node import Refusal, building, ravel
-from trivium.providers.wgpu.ir.tensor import Computed, Constant, Source, Tensor, compute
+from trivium.providers.wgpu.ir.node import UINT32, Refusal, building, ravel
+from trivium.providers.wgpu.ir.tensor import (
+    Computed,
+    Constant,
+    Source,
+    Tensor,
+    cast,
+    compute,
+    concatenate,
+    reduce_axes,
+    reshape,
+)
 from trivium.providers.wgpu.kernels import attention
 from trivium.providers.wgpu.kernels.elements import Elements
+from trivium.providers.wgpu.operators.call import Target
 
 _LARGEST_KEYED_CONSTANT = 1024
 
@@ -25,10 +36,13 @@ class Network:
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    errors: tuple[str, ...] = ()
+    """If there are any, a last, further output has a flag for each, set where the run must raise it."""
 
 
 def lower(model: Model, capabilities: Capabilities) -> Network:
     tensors: dict[str, Tensor] = {}
+    target = Target(capabilities)
     for name in model.inputs:
         type = model.types[name]
         if not type.is_static:
@@ -36,13 +50,23 @@ def lower(model: Model, capabilities: Capabilities) -> Network:
         tensors[name] = Source(type.sizes, type.dtype)
     for operation in model.operations:
         try:
-            _lower_operation(operation, model, tensors, capabilities)
+            _lower_operation(operation, model, tensors, target)
         except Refusal as refusal:
             raise UnsupportedError(
                 f"wgpu cannot run {operation.name} ({operation.op_type}): {refusal}. Allow another device."
             ) from None
     outputs = _distinct([_tensor(name, model, tensors) for name in model.outputs])
-    return Network(tuple(tensors[name] for name in model.inputs), outputs)
+    errors = tuple(message for _, message in target.checks.values())
+    return Network(tuple(tensors[name] for name in model.inputs), (*outputs, *_flags(target)), errors)
+
+
+def _flags(target: Target) -> tuple[Tensor, ...]:
+    """The tensor that says which of the checks have failed, if there are any checks."""
+    failed = [
+        reshape(reduce_axes(cast(wrong, UINT32), range(wrong.rank), "max", 0), (1,))
+        for wrong, _ in target.checks.values()
+    ]
+    return (concatenate(failed, 0),) if failed else ()
 
 
 def refusals(model: Model, capabilities: Capabilities) -> dict[str, str]:
@@ -65,9 +89,9 @@ def _refusal(operation: Operation, model: Model, capabilities: Capabilities) -> 
         name: Source(type.sizes, type.dtype) for name, type in types.items() if type.is_static
     }
     try:
-        _lower_operation(operation, model, tensors, capabilities)
+        _lower_operation(operation, model, tensors, target := Target(capabilities))
         outputs = _distinct([tensors[name] for name in operation.writes if name in tensors])
-        generator = Generator(fuse(outputs, capabilities.bindings), capabilities)
+        generator = Generator(fuse((*outputs, *_flags(target)), capabilities.bindings), capabilities)
         for pattern in generator.patterns:
             # If the general kernel fits the limits then some variant does, and it is the quickest to write.
             if attention.find(pattern.stage) is None:
@@ -99,9 +123,8 @@ def _tensor(name: str, model: Model, tensors: dict[str, Tensor]) -> Tensor:
     return tensors[name]
 
 
-def _lower_operation(
-    operation: Operation, model: Model, tensors: dict[str, Tensor], capabilities: Capabilities
-) -> None:
+def _lower_operation(operation: Operation, model: Model, tensors: dict[str, Tensor], target: Target) -> None:
+    capabilities = target.capabilities
     for name in operation.reads:
         _check_type(model.types[name], capabilities)
     inputs = [_tensor(name, model, tensors) if name else None for name in operation.inputs]
@@ -109,7 +132,7 @@ def _lower_operation(
     if (operation.domain, operation.op_type) in model.custom_operators:
         results = custom.lower(operation, model, inputs)
     else:
-        results = operators.lower(operation, model, inputs)
+        results = operators.lower(target, operation, model, inputs)
     for name, result in zip(operation.outputs, (*results, *[None] * len(operation.outputs)), strict=False):
         if not name:
             continue

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import wgpu
@@ -12,11 +13,15 @@ import wgpu
 from trivium.graph.errors import DataError
 from trivium.graph.model import ValueType
 from trivium.providers.interface import Memory
+from trivium.providers.wgpu import native
 from trivium.providers.wgpu.gpu import Gpu, padded
 
 _Usage = wgpu.BufferUsage
 _STAGING = _Usage.MAP_READ | _Usage.COPY_DST
 _LARGEST_STAGING = 64 << 20
+
+Checks = Mapping[tuple[str, ...], "WgpuBuffer"]
+"""A kernel cannot raise, so it sets a flag: these are the errors of some launches, each with their flags."""
 
 
 class WgpuBuffer:
@@ -28,6 +33,8 @@ class WgpuBuffer:
         self.size = min(padded(self.nbytes), handle.size)
         self.shared = shared
         """Whether the caller holds the handle too, and so may have destroyed or mapped it."""
+        self.checks: Checks = {}
+        """Those of the launches that its values came from. A download raises the errors that they flag."""
 
     @property
     def gpu_buffer(self) -> Any:
@@ -52,6 +59,13 @@ class WgpuBuffer:
             ) from error
 
 
+class _Read(NamedTuple):
+    buffer: WgpuBuffer
+    start: int
+    staging_offset: int
+    into: np.ndarray
+
+
 class WgpuMemory(Memory):
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -72,7 +86,7 @@ class WgpuMemory(Memory):
         _check_static(type)
         if not isinstance(gpu_buffer, wgpu.GPUBuffer):
             raise DataError(f"a {gpu_buffer.__class__.__name__} is not a GPU buffer. Pass a wgpu.GPUBuffer.")
-        if gpu_buffer._device is not self.gpu_device:  # wgpu has no public way to ask, and panics on a mix.
+        if native.device_of(gpu_buffer) is not self.gpu_device:  # wgpu panics on a mix.
             raise DataError("the GPUBuffer belongs to another device. Create it on the context's gpu_device.")
         _check_usage(gpu_buffer, "STORAGE")
         needed = padded(type.nbytes or 4)
@@ -97,6 +111,7 @@ class WgpuMemory(Memory):
         with self._gpu.using("uploading"):
             buffer.check()
             self.write(array, buffer.handle, 0)
+            buffer.checks = {}
 
     def write(self, array: np.ndarray, handle: Any, offset: int) -> None:
         """Queue an array's bytes. The caller holds the device."""
@@ -114,37 +129,63 @@ class WgpuMemory(Memory):
         with self._gpu.using("copying"):
             source.check()
             target.check()
+            target.checks = source.checks
             if source.nbytes and source.handle is not target.handle:
                 arguments = (source.handle, 0, target.handle, 0, source.size)
                 self._gpu.submit(lambda encoder: encoder.copy_buffer_to_buffer(*arguments))
 
     def download(self, buffer: Any) -> np.ndarray:
-        buffer = self.own(buffer, "COPY_SRC")
-        result = np.empty(buffer.type.sizes, buffer.type.dtype)
-        data = result.reshape(-1).view(np.uint8)
-        for start in range(0, data.size, _LARGEST_STAGING):
-            self._read(buffer, start, data[start : start + _LARGEST_STAGING])
-        return result
+        return self.download_all([buffer])[0]
+
+    def download_all(self, buffers: Sequence[Any]) -> list[np.ndarray]:
+        buffers = [self.own(buffer, "COPY_SRC") for buffer in buffers]
+        checks = {flags: errors for buffer in buffers for errors, flags in buffer.checks.items()}
+        sources = [*buffers, *checks]
+        arrays = [np.empty(buffer.type.sizes, buffer.type.dtype) for buffer in sources]
+        reads: list[_Read] = []
+        size = 0
+        for buffer, array in zip(sources, arrays, strict=True):
+            data = array.reshape(-1).view(np.uint8)
+            for start in range(0, data.size, _LARGEST_STAGING):
+                into = data[start : start + _LARGEST_STAGING]
+                if size + into.size > _LARGEST_STAGING:
+                    self._read(reads, size)
+                    reads, size = [], 0
+                reads.append(_Read(buffer, start, size, into))
+                size += padded(into.size)
+        if reads:
+            self._read(reads, size)
+        for errors, flags in zip(checks.values(), arrays[len(buffers) :], strict=True):
+            if flags.any():
+                raise DataError(errors[flags.argmax()])
+        return arrays[: len(buffers)]
 
     def synchronize(self) -> None:
         # Unlike waiting on the queue, a map reports a lost device.
-        self._read(None, 0, np.empty(4, np.uint8))
+        self._read([], 4)
 
-    def _read(self, buffer: WgpuBuffer | None, start: int, into: np.ndarray) -> None:
-        size = padded(into.size)
+    def _read(self, reads: Sequence[_Read], size: int) -> None:
+        """Copy through one staging buffer, with one submit and one wait."""
         staging = self._take_staging(size)
-        with self._gpu.using("downloading"):
-            if buffer is None:
-                self._gpu.submit(lambda encoder: encoder.clear_buffer(staging, 0, size))
-            else:
+
+        def record(encoder: Any) -> None:
+            for buffer, start, offset, into in reads:
                 buffer.check()
-                self._gpu.submit(lambda e: e.copy_buffer_to_buffer(buffer.handle, start, staging, 0, size))
+                encoder.copy_buffer_to_buffer(buffer.handle, start, staging, offset, padded(into.size))
+            if not reads:
+                encoder.clear_buffer(staging, 0, size)
+
+        with self._gpu.using("downloading"):
+            self._gpu.submit(record)
             mapped = staging.map_async("READ_NOSYNC", 0, size)
         # Other threads may queue work while this one waits.
         with self._gpu.translating("waiting for its work"):
             mapped.sync_wait()
         with self._gpu.using("downloading"):
-            into[:] = np.frombuffer(staging.read_mapped(0, size, copy=False), np.uint8)[: into.size]
+            data = np.frombuffer(staging.read_mapped(0, size, copy=False), np.uint8)
+            for _, _, offset, into in reads:
+                into[:] = data[offset : offset + into.size]
+            del data
             staging.unmap()
         with self._staging_lock:
             self._idle_staging.append(staging)
@@ -156,9 +197,9 @@ class WgpuMemory(Memory):
             staging = self._idle_staging.pop() if self._idle_staging else None
         return staging if staging is not None and staging.size >= size else self._gpu.buffer(size, _STAGING)
 
-    def reserve_staging(self, nbytes: int) -> None:
-        """Make sure that a download of this size will allocate nothing."""
-        staging = self._take_staging(min(padded(nbytes), _LARGEST_STAGING))
+    def reserve_staging(self, sizes: Sequence[int]) -> None:
+        """Make sure that downloading buffers of these sizes will allocate nothing."""
+        staging = self._take_staging(min(sum(map(padded, sizes)), _LARGEST_STAGING))
         with self._staging_lock:
             self._idle_staging.append(staging)
 

@@ -6,14 +6,17 @@ import functools
 import itertools
 import math
 from collections import ChainMap
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Collection, Generator, Iterable, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from trivium.providers.wgpu import scalars, storage
 from trivium.providers.wgpu.ir.node import (
     FLOAT32,
+    UINT32,
     Index,
     IndexLike,
     Node,
@@ -38,6 +41,9 @@ MOST_WORKGROUPS = 65535
 MOST_ITERATIONS = 65000
 """Of all loops in one invocation. Past 65,535, lavapipe leaves loops early and reports nothing."""
 LONGEST_UNROLLED = 32
+FIRST_WORKGROUP = "const first_workgroup = {}u;"
+"""The line that changes when a long kernel is run in pieces."""
+_SUBGROUP_BUILTINS = ("subgroup_id", "subgroup_invocation_id", "num_subgroups")
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +56,11 @@ class Kernel:
     workgroups: tuple[int, int, int]
     operation: str = ""
     """The operation that its time is reported under."""
+    workgroup_bytes: int = 0
+    work: int = 0
+    """How many statements all its lanes run."""
+    trusted: bool = False
+    """Whether every index is proved to be in range and every loop to end, so that wgpu need not check."""
 
 
 def is_writable(tensor: Tensor) -> bool:
@@ -60,8 +71,11 @@ def is_writable(tensor: Tensor) -> bool:
 class Shader:
     """A compute shader under construction. Call `threads` or `workgroups` first, and `finish` last."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, float16: bool = False, subgroups: bool = False) -> None:
+        """The options are the optional features that it uses."""
         self.name = name
+        self._float16, self._subgroups = float16, subgroups
+        self._workgroup_bytes = 0
         self._lines: list[str] = []
         self._declarations: list[str] = []
         self._known: ChainMap[Any, str] = ChainMap()
@@ -69,7 +83,7 @@ class Shader:
         self._bindings: dict[Tensor, str] = {}
         self._vectorized: set[Tensor] = set()
         self._size, self._grid = 1, (1, 1, 1)
-        self._repeats, self._iterations = 1, 0
+        self._repeats, self._iterations, self._statements = 1, 0, 0
 
     def workgroups(self, shape: Sequence[int], size: int) -> tuple[tuple[Index, ...], Index]:
         """Launch a workgroup of `size` lanes for each element of a shape; give its indices and the lane."""
@@ -77,10 +91,11 @@ class Shader:
         rows = max(-(-count // MOST_WORKGROUPS), 1)
         columns = -(-count // rows)
         self._size, self._grid = size, (columns, rows, 1)
+        self._declarations.append(FIRST_WORKGROUP.format(0))
+        self.line(f"let number = first_workgroup + {f'group.y * {columns}u + ' if rows > 1 else ''}group.x;")
         if rows > 1:
-            self.line(f"let number = group.y * {columns}u + group.x;")
             self.line(f"if (number >= {count}u) {{ return; }}")
-        number = self.declare_index("number" if rows > 1 else "group.x", count)
+        number = self.declare_index("number", count)
         return tuple(self.pin(each) for each in unravel(number, shape)), self.declare_index("lane", size)
 
     def threads(self, shape: Sequence[int], size: int = 64) -> tuple[Index, ...]:
@@ -108,6 +123,7 @@ class Shader:
         return self.declare_index(self.text(number - number.low), number.high - number.low + 1) + number.low
 
     def line(self, statement: str) -> None:
+        self._statements += self._repeats
         self._lines.append("  " * len(self._known.maps) + statement)
 
     @contextmanager
@@ -152,45 +168,66 @@ class Shader:
         self.line(f"var {name}: {storage.register(initial.dtype)} = {self.text(initial)};")
         return Variable(self, name, initial.dtype)
 
+    def declare(self, text: str, *, mutable: bool = False) -> str:
+        """A name for some WGSL of any type, as it is at this point."""
+        name = self._fresh("a" if mutable else "v")
+        self.line(f"{'var' if mutable else 'let'} {name} = {text};")
+        return name
+
     def let(self, text: str, dtype: Any) -> Value:
         """The value of some WGSL, as it is at this point."""
-        name = self._fresh("v")
-        self.line(f"let {name} = {text};")
-        return named(name, dtype)
+        return named(self.declare(text), dtype)
 
-    def workgroup_array(self, dtype: Any, length: int) -> str:
+    def workgroup_array(self, element: str, length: int) -> WorkgroupArray:
+        """`element` is a WGSL scalar or vector type."""
         name = self._fresh("tile")
-        self._declarations.append(f"var<workgroup> {name}: array<{storage.register(dtype)}, {length}>;")
-        return name
+        self._declarations.append(f"var<workgroup> {name}: array<{element}, {length}>;")
+        components = int(element[3]) if element.startswith("vec") else 1
+        self._workgroup_bytes += length * components * (2 if "f16" in element else 4)
+        return WorkgroupArray(self, name, length)
+
+    def subscript(self, position: Index, length: int) -> str:
+        """WGSL for a position in an array, clamped unless its range proves that it lies inside."""
+        text = self.text(position)
+        if position.low >= 0 and position.high < length:
+            return text
+        return f"min({text}, {max(length - 1, 0)}u)"
 
     def read(self, tensor: Tensor, indices: Sequence[IndexLike]) -> Value:
         """An element, as it is at this point, of a tensor that this shader also writes."""
-        position = self.text(ravel(indices, tensor.shape))
+        position = self.subscript(ravel(indices, tensor.shape), tensor.size)
         text = storage.load(tensor.dtype, self.buffer(tensor), position, is_writable(tensor))
         return self.let(text, tensor.dtype)
 
     def store(self, tensor: Tensor, indices: Sequence[IndexLike], value: Value) -> None:
-        position, text = self.text(ravel(indices, tensor.shape)), self.text(value)
+        position, text = self.subscript(ravel(indices, tensor.shape), tensor.size), self.text(value)
         self.line(storage.store(tensor.dtype, self.buffer(tensor), position, text))
+
+    def store_four(self, tensor: Tensor, first: Sequence[IndexLike], values: Sequence[Value]) -> None:
+        """Store an aligned run of a float32 tensor. All of a shader's stores to it must be of this kind."""
+        self._vectorized.add(tensor)
+        position = self.subscript(ravel(first, tensor.shape) // 4, tensor.size // 4)
+        self.line(f"{self.buffer(tensor)}[{position}] = vec4({', '.join(map(self.text, values))});")
 
     def buffer(self, tensor: Tensor) -> str:
         """The name of a stored tensor's array."""
         return self._bindings.setdefault(tensor, f"buffer{len(self._bindings)}")
 
     def vectorize(self, *values: Value) -> None:
-        """Bind as `vec4` each float32 tensor that these values, not yet written, read in whole fours."""
+        """Bind as `vec4` each tensor that these values, not yet written, read in whole fours."""
+        self._vectorized.update(each for each in self.read_in_fours(*values) if each not in self._bindings)
+
+    def read_in_fours(self, *values: Value) -> list[Tensor]:
+        """The tensors that `vectorize` would take."""
         positions: dict[Tensor, set[Index]] = {}
         for each in loads(*values):
             positions.setdefault(each.detail, set()).add(ravel(each.arguments, each.detail.shape))
-        for tensor, used in positions.items():
-            if (
-                tensor.dtype == FLOAT32
-                and tensor.size % 4 == 0
-                and tensor not in self._bindings
-                and not any((position % 4).variables for position in used)
-                and len({position // 4 for position in used}) * 4 == len(used)
-            ):
-                self._vectorized.add(tensor)
+        dtypes = (FLOAT32, UINT32, np.float16) if self._float16 else (FLOAT32, UINT32)
+        return [
+            tensor
+            for tensor, used in positions.items()
+            if tensor.dtype in dtypes and tensor.size % 4 == 0 and are_whole_fours(used)
+        ]
 
     def hoist(self, *nodes: Node) -> None:
         """Compute now, before a loop, whatever parts of these nodes have all their variables known."""
@@ -258,6 +295,8 @@ class Shader:
                 text = f"i32({arguments[0]})"
             case "within":
                 text = f"{arguments[0]} < {node.detail}u"
+            case "dot_bytes":
+                text = f"dot4I8Packed({arguments[0]}, {arguments[1]})"
             case "cast":
                 text = scalars.cast(arguments[0], node.arguments[0].dtype, node.dtype)
             case _:
@@ -267,12 +306,14 @@ class Shader:
     def _component(self, tensor: Tensor, position: Index) -> str:
         key, part = (tensor, position // 4), position % 4
         if key not in self._known:
-            self._known[key] = self.let(f"{self.buffer(tensor)}[{self.text(key[1])}]", FLOAT32).detail
+            vector = f"{self.buffer(tensor)}[{self.subscript(key[1], tensor.size // 4)}]"
+            self._known[key] = self.declare(f"vec4<f32>({vector})" if tensor.dtype == np.float16 else vector)
         return self._known[key] + (f"[{self.text(part)}]" if part.variables else f".{'xyzw'[part.low]}")
 
     def _array_type(self, tensor: Tensor) -> str:
-        vectors = tensor in self._vectorized
-        return "array<vec4<f32>>" if vectors else storage.array_type(tensor.dtype, is_writable(tensor))
+        if tensor not in self._vectorized:
+            return storage.array_type(tensor.dtype, is_writable(tensor))
+        return f"array<vec4<{'f16' if tensor.dtype == np.float16 else storage.register(tensor.dtype)}>>"
 
     def _reduce(self, node: Value) -> Value:
         """A sequential reduction, whose last axes are unrolled as far as they are short."""
@@ -310,18 +351,44 @@ class Shader:
             for slot, (tensor, name) in enumerate(self._bindings.items())
         ]
         body = "\n".join(self._lines)
-        entry = (
-            f"@compute @workgroup_size({self._size})\n"
-            "fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) lane: u32) {"
+        parameters = ["@builtin(workgroup_id) group: vec3<u32>", "@builtin(local_invocation_index) lane: u32"]
+        if self._subgroups:
+            parameters += [f"@builtin({name}) {name}: u32" for name in _SUBGROUP_BUILTINS]
+        entry = f"@compute @workgroup_size({self._size})\nfn main({', '.join(parameters)}) {{"
+        enabled = ["enable f16;"] if self._float16 else []
+        text = "\n".join([*enabled, *head, *self._declarations, scalars.prelude(body), entry, body, "}\n"])
+        return Kernel(
+            self.name,
+            text,
+            tuple(self._bindings),
+            self._grid,
+            workgroup_bytes=self._workgroup_bytes,
+            work=self._statements * self._size * math.prod(self._grid),
         )
-        text = "\n".join([*head, *self._declarations, scalars.prelude(body), entry, body, "}\n"])
-        return Kernel(self.name, text, tuple(self._bindings), self._grid)
+
+
+def are_whole_fours(positions: Collection[Index]) -> bool:
+    """Whether these distinct positions make up aligned runs of four."""
+    aligned = not any((position % 4).variables for position in positions)
+    return aligned and len({position // 4 for position in positions}) * 4 == len(positions)
 
 
 def _block_length(count: int) -> int:
     """About the square root, and a divisor if one is near."""
     root = math.isqrt(count)
     return next((length for length in range(root, 2 * root) if count % length == 0), root)
+
+
+@dataclass(frozen=True)
+class WorkgroupArray:
+    """`array[position]` is the WGSL that reads or assigns an element."""
+
+    shader: Shader
+    name: str
+    length: int
+
+    def __getitem__(self, position: Index) -> str:
+        return f"{self.name}[{self.shader.subscript(position, self.length)}]"
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from trivium.providers.wgpu.fusion import count
 from trivium.providers.wgpu.generation import Pattern
 from trivium.providers.wgpu.gpu import Dispatch, Gpu, padded
 from trivium.providers.wgpu.ir.node import Refusal, building
-from trivium.providers.wgpu.shader import is_writable
 from trivium.providers.wgpu.timing import time_together
 
 logger = logging.getLogger(__name__)
@@ -104,7 +103,7 @@ def _load(gpu: Gpu, pattern: Pattern, choice: int) -> list[Dispatch]:
     buffers = {tensor: gpu.buffer(padded(tensor.size * tensor.dtype.itemsize)) for tensor in tensors}
     dispatches = []
     for kernel in kernels:
-        pipeline = gpu.pipeline(kernel.name, kernel.text, tuple(map(is_writable, kernel.tensors)))
+        pipeline = gpu.pipeline(kernel)
         with gpu.using("timing kernels"):
             group = gpu.bind_group(
                 pipeline.layout, ((buffers[t], 0, buffers[t].size) for t in kernel.tensors)

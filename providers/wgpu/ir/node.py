@@ -261,8 +261,9 @@ def unravel(position: IndexLike, shape: Sequence[int]) -> tuple[Index, ...]:
 class Value(Node):
     """A scalar of a numpy dtype.
 
-    The structural operators are `constant`, `load`, `position`, `within`, `reduce` and `named`. The others
-    are the functions of `scalars`. A Python number beside a value takes that value's dtype.
+    The structural operators are `constant`, `load`, `position`, `within`, `reduce` and `named`. `dot_bytes`
+    is the int32 dot product of two words of four int8. The others are the functions of `scalars`. A Python
+    number beside a value takes that value's dtype.
     """
 
     __slots__ = ("dtype",)

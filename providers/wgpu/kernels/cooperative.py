@@ -7,12 +7,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from trivium.providers.wgpu import storage
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import Stage, count
-from trivium.providers.wgpu.ir.node import Index, Value, apply, substitute
+from trivium.providers.wgpu.ir.node import BOOL, FLOAT32, Index, Value, apply, substitute, where
 from trivium.providers.wgpu.kernels.elements import split_axes
 from trivium.providers.wgpu.kernels.product import locate, stride
 from trivium.providers.wgpu.shader import Kernel, Shader
+
+_SUBGROUP_FUNCTIONS = {"add": "subgroupAdd", "max": "subgroupMax", "min": "subgroupMin"}
 
 
 @dataclass(frozen=True)
@@ -21,10 +26,14 @@ class Cooperative:
 
     rows: int
     slices: int
+    subgroups: bool = False
+    """Whether lanes join float32 sums and extremes within their subgroups first. It takes one row."""
 
     def build(self, stage: Stage, capabilities: Capabilities) -> list[Kernel]:
         rows, along = split_axes(stage)
-        shader = Shader(f"{'rows' if along else 'reduction'} shared by {self.slices} lanes")
+        shader = Shader(
+            f"{'rows' if along else 'reduction'} shared by {self.slices} lanes", subgroups=self.subgroups
+        )
         (group,), lane = shader.workgroups([-(-count(rows) // self.rows)], self.rows * self.slices)
         spacing = 1 if _terms_are_neighbours(stage) else self.rows
         part = shader.pin(lane // spacing % self.slices)
@@ -36,8 +45,13 @@ class Cooperative:
             shader.hoist(term)
             total = shader.variable(node.arguments[1])
             with self._share(shader, part, count(axes)) as position:
-                total.set(apply(operator, total.get(), substitute(term, locate(axes, position))))
-            known[node] = self._join(shader, operator, total.get(), lane, part, spacing)
+                own = substitute(term, locate(axes, position))
+                shader.vectorize(own)
+                total.set(apply(operator, total.get(), own))
+            if self.subgroups:
+                known[node] = self._join_subgroups(shader, operator, total.get())
+            else:
+                known[node] = self._join(shader, operator, total.get(), lane, part, spacing)
         shader.hoist(substitute(stage.value, known))
         with shader.when(row < count(rows)), self._share(shader, part, count(along)) as position:
             stage.store(shader, known | locate(along, position))
@@ -54,20 +68,30 @@ class Cooperative:
         self, shader: Shader, operator: str, own: Value, lane: Index, part: Index, spacing: int
     ) -> Value:
         """Join the slices' results as a tree, and give the whole to each."""
-        memory = shader.workgroup_array(own.dtype, lane.extent)
-
-        def cell(position: Index) -> str:
-            return f"{memory}[{shader.text(position)}]"
-
-        shader.line(f"{cell(lane)} = {shader.text(own)};")
+        memory = shader.workgroup_array(storage.register(own.dtype), lane.extent)
+        shader.line(f"{memory[lane]} = {shader.text(own)};")
         half = self.slices
         while half := half // 2:
             shader.line("workgroupBarrier();")
             with shader.when(part < half):
-                pair = (shader.let(cell(each), own.dtype) for each in (lane, lane + half * spacing))
-                shader.line(f"{cell(lane)} = {shader.text(apply(operator, *pair))};")
+                pair = (shader.let(memory[each], own.dtype) for each in (lane, lane + half * spacing))
+                shader.line(f"{memory[lane]} = {shader.text(apply(operator, *pair))};")
         shader.line("workgroupBarrier();")
-        return shader.let(cell(lane - part * spacing), own.dtype)
+        return shader.let(memory[lane - part * spacing], own.dtype)
+
+    def _join_subgroups(self, shader: Shader, operator: str, own: Value) -> Value:
+        """As `_join`, with one barrier. It assumes neither a subgroup's size nor which lanes are in it."""
+        joined = shader.let(f"{_SUBGROUP_FUNCTIONS[operator]}({shader.text(own)})", FLOAT32)
+        if operator != "add":  # The built-in extremes may skip a NaN.
+            unordered = shader.text(apply("is_nan", own, dtype=BOOL))
+            joined = where(shader.let(f"subgroupAny({unordered})", BOOL), np.nan, joined)
+        memory = shader.workgroup_array("f32", self.slices).name
+        shader.line(f"if (subgroup_invocation_id == 0u) {{ {memory}[subgroup_id] = {shader.text(joined)}; }}")
+        shader.line("workgroupBarrier();")
+        total = shader.variable(shader.let(f"{memory}[0]", FLOAT32))
+        with shader.block("for (var other = 1u; other < num_subgroups; other++)"):
+            total.set(apply(operator, total.get(), shader.let(f"{memory}[other]", FLOAT32)))
+        return total.get()
 
 
 def _terms_are_neighbours(stage: Stage) -> bool:
@@ -81,7 +105,7 @@ def _terms_are_neighbours(stage: Stage) -> bool:
     return stride(term, node.detail[1][-1]) <= stride(term, rows[-1])
 
 
-def candidates(stage: Stage) -> list[Cooperative]:
+def candidates(stage: Stage, capabilities: Capabilities) -> list[Cooperative]:
     """Best guess first; none where a reduction is short, or is not one for the whole row."""
     reductions, rows = stage.reductions(), set(split_axes(stage)[0])
     length = max((count(node.detail[1]) for node in reductions), default=0)
@@ -89,5 +113,9 @@ def candidates(stage: Stage) -> list[Cooperative]:
         return []
     if _terms_are_neighbours(stage):
         best = min(max(2 ** ((length // 4).bit_length() - 1), 16), 256)
-        return [Cooperative(max(64 // each, 1), each) for each in dict.fromkeys((best, 32, 128))]
+        trees = [Cooperative(max(64 // each, 1), each) for each in dict.fromkeys((best, 32, 128))]
+        plain = all(node.dtype == FLOAT32 and node.detail[0] in _SUBGROUP_FUNCTIONS for node in reductions)
+        if not (capabilities.subgroups and plain and best >= 32):
+            return trees
+        return [*(Cooperative(1, each.slices, subgroups=True) for each in trees), trees[0]]
     return [Cooperative(32, 8), Cooperative(16, 16), Cooperative(64, 4)]

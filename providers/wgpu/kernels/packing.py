@@ -40,7 +40,8 @@ class Packed(Constant):
         else:
             # What overhangs the last tile gets any weight; kernels discard those results.
             elements = np.broadcast_to(flat.take(self._positions(), mode="clip"), self.shape)
-        return np.ascontiguousarray(elements, self.dtype)
+        with np.errstate(over="ignore"):  # A weight too large for float16 fails verification.
+            return np.ascontiguousarray(elements, self.dtype)
 
     def _positions(self) -> np.ndarray:
         values: dict[Index, Any] = dict(
@@ -85,8 +86,10 @@ def pack(
     axes = variables(shape)
     position = substitute(ravel(site.arguments, site.detail.shape), place(axes))
     # Software pays for every instruction that widens a weight; hardware pays for every byte.
-    widened = capabilities.software and site.dtype == np.float16
-    packed = Packed(site.detail, shape, axes, position, FLOAT32 if widened else site.dtype)
+    dtype = FLOAT32 if capabilities.software and site.dtype == np.float16 else site.dtype
+    if capabilities.float16 and dtype == FLOAT32:
+        dtype = np.float16
+    packed = Packed(site.detail, shape, axes, position, dtype)
     # Overlapping windows or a broadcast could make the copy far larger than the weights.
     fits = packed.size * packed.dtype.itemsize <= capabilities.binding_bytes
     return packed if fits and packed.size <= 2 * site.detail.size + 4096 else None

@@ -30,8 +30,18 @@ def locate(axes: Sequence[Index], position: IndexLike) -> dict[Index, Index]:
 
 def stride(value: Value, axis: Index | None) -> float:
     """How far apart in memory the loads of neighbours along an axis are, or infinity if that is unknown."""
-    steps = (ravel(each.arguments, each.detail.shape).terms.get(axis) for each in loads(value))  # pyright: ignore
+    steps = (_step(ravel(each.arguments, each.detail.shape), axis) for each in loads(value))
     return min((abs(step) for step in steps if step), default=float("inf"))
+
+
+def _step(position: Index, axis: Index | None) -> float:
+    """Several neighbours may share a place, as packed weights do, and then the step is a fraction."""
+    for atom, factor in position.terms.items():
+        if atom is axis:
+            return factor
+        if atom.operator == "divide" and atom.arguments[0] is axis:
+            return factor / atom.detail
+    return 0
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,11 @@ class Product:
         )
         batch = tuple(axis for axis in axes if axis not in first.axes + second.axes)
         return cls(node, batch, node.detail[1], (first, second))
+
+    @property
+    def sizes(self) -> str:
+        """Of the batch, each side and the depth, for a kernel's name."""
+        return "x".join(map(str, (count(self.batch), *(side.size for side in self.sides), count(self.depth))))
 
     def take_bias(self, stage: Stage, axes: Sequence[Index]) -> tuple[Value, Value]:
         """The bias that sums can start from, and the node whose value they then have.

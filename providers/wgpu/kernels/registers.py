@@ -50,7 +50,7 @@ class RegisterTiles:
         own, shared = product.sides[self.side], product.sides[1 - self.side]
         depth, step = _depth_order(product, own)
         tiles = (-(-shared.size // self.columns), -(-own.size // (self.rows * self.lanes)))
-        shader = Shader(f"product {_sizes(product)} in registers {self.rows}x{self.columns}")
+        shader = Shader(f"product {product.sizes} in registers {self.rows}x{self.columns}")
         (*batch, column_tile, row_tile), lane = shader.workgroups(
             [*extents(product.batch), *tiles], self.lanes
         )
@@ -152,11 +152,6 @@ def each_column(shader: Shader, tile: Sequence[Sequence[Value]]) -> Generator[tu
         groups = [[pick(row[low::inner], high) for low in range(inner)] for row in tile]
         with shader.loop(inner, rolled=True) as low:
             yield high * inner + low, [pick(group, low) for group in groups]
-
-
-def _sizes(product: Product) -> str:
-    sizes = (count(product.batch), *(side.size for side in product.sides), count(product.depth))
-    return "x".join(map(str, sizes))
 
 
 def _sliding_axis(product: Product, side: Side) -> Index | None:

@@ -1,12 +1,13 @@
-"""Products through workgroup memory, with coalesced loads, and split along the depth: the forms for GPUs."""
+"""Products through workgroup memory: the form for GPUs."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+from trivium.providers.wgpu import storage
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import Stage, count
 from trivium.providers.wgpu.ir.node import (
@@ -14,140 +15,197 @@ from trivium.providers.wgpu.ir.node import (
     Index,
     Value,
     assign,
-    constant,
+    index,
+    named,
     ravel,
     reduction,
     substitute,
     variable,
     where,
 )
-from trivium.providers.wgpu.ir.tensor import Indices, Tensor
+from trivium.providers.wgpu.ir.tensor import Tensor
 from trivium.providers.wgpu.kernels.elements import Elements
-from trivium.providers.wgpu.kernels.packing import pack
-from trivium.providers.wgpu.kernels.product import Product, Side, extents, locate, stride
-from trivium.providers.wgpu.shader import Kernel, Shader
-
-SHAPES = ((64, 64, 16), (32, 32, 16), (128, 64, 8), (32, 64, 16), (16, 64, 16), (64, 16, 16))
-_ENOUGH_WORKGROUPS = 128
-"""About as many as fill a mid-range discrete GPU."""
+from trivium.providers.wgpu.kernels.product import Product, Side, extents, locate
+from trivium.providers.wgpu.kernels.staging import Block, Span
+from trivium.providers.wgpu.shader import Kernel, Shader, are_whole_fours
 
 
 @dataclass(frozen=True)
 class WorkgroupTiles:
-    """A workgroup computes `rows` by `columns` results, `depth` terms at a time, within 16 KiB."""
+    """A workgroup computes `rows` by `columns` results, `depth` terms at a time.
+
+    A product with few results fills a GPU only if its depth is shared out too, by `slices` or by `parts`.
+    """
 
     rows: int
     columns: int
     depth: int = 16
+    height: int = 4
+    width: int = 4
+    """A lane sums `height` by `width` results in its registers. Both are multiples of four."""
+    slices: int = 1
+    """So many lanes of a workgroup share each result, and join their sums at the end."""
     parts: int = 1
-    """Split-K: so many workgroups share each tile, and a second kernel adds their sums."""
+    """So many workgroups share each tile, and a second kernel adds their sums."""
+
+    @property
+    def lanes(self) -> int:
+        return self.rows // self.height * (self.columns // self.width) * self.slices
+
+    @property
+    def workgroup_bytes(self) -> int:
+        """At most: the two blocks, padded, and the slices' sums."""
+        sums = self.rows * self.columns * self.slices if self.slices > 1 else 0
+        return 4 * ((self.rows + self.columns) * (self.depth + 4) + sums)
 
     def build(self, stage: Stage, capabilities: Capabilities) -> list[Kernel]:
-        if self.parts > 1:
-            partial, total = _split(stage, self.parts)
-            whole = WorkgroupTiles(self.rows, self.columns, self.depth)
-            return whole.build(partial, capabilities) + Elements().build(total, capabilities)
+        if self.parts == 1:
+            return [_Writer(self, stage, capabilities).write()]
+        partial, total = _split(stage, self.parts)
+        return replace(self, parts=1).build(partial, capabilities) + Elements().build(total, capabilities)
+
+
+class _Writer:
+    """Writes one kernel. A lane's sums are vectors: one for each of its rows and each run of four columns."""
+
+    def __init__(self, tiles: WorkgroupTiles, stage: Stage, capabilities: Capabilities) -> None:
         product = Product.find(stage)
         assert product is not None
-        left, right = _orient(stage, product)
-        # An invocation takes a run of four from every 64 rows, and columns that lie a row of lanes apart.
-        high, wide = min(self.rows // 4, 16), min(self.columns // 4, 16)
-        tiles = (-(-left.size // self.rows), -(-right.size // self.columns))
-        shader = Shader(f"product in workgroup tiles {self.rows}x{self.columns}x{self.depth}")
-        (*batch, row_tile, column_tile), lane = shader.workgroups(
-            [*extents(product.batch), *tiles], high * wide
+        self.tiles, self.stage, self.product = tiles, stage, product
+        self.left, self.right = orient(stage, product)
+        self.dtype = product.node.dtype
+        self.element = "u32" if self.dtype != FLOAT32 else "f16" if capabilities.float16 else "f32"
+        name = f"product {product.sizes} in workgroup tiles {tiles.rows}x{tiles.columns}x{tiles.depth}"
+        self.shader = shader = Shader(name, float16=self.element == "f16")
+        grid = (-(-self.left.size // tiles.rows), -(-self.right.size // tiles.columns))
+        (*batch, row_tile, column_tile), self.lane = shader.workgroups(
+            [*extents(product.batch), *grid], tiles.lanes
         )
-        at = assign(product.batch, batch)
-        y, x = shader.pin(lane // wide), shader.pin(lane % wide)
-        rows = [y * 4 + row // 4 * high * 4 + row % 4 for row in range(self.rows // high)]
-        columns = [x + column * wide for column in range(self.columns // wide)]
-        bias, biased = product.take_bias(stage, stage.axes)
-        cells = [(row_tile * self.rows + i, column_tile * self.columns + j) for i in rows for j in columns]
-        places = [at | locate(left.axes, i) | locate(right.axes, j) for i, j in cells]
-        totals = [shader.variable(substitute(bias, place)) for place in places]
+        self.at = assign(product.batch, batch)
+        self.sharers = tiles.lanes // tiles.slices
+        self.slice = shader.pin(self.lane // self.sharers)
+        self.y, self.x = self._coordinates(self.lane % self.sharers)
+        runs = self._stores_runs()
 
-        with shader.loop(-(-count(product.depth) // self.depth)) as block:
-            stager = _Stager(shader, product, at, block, lane, self.depth, capabilities)
-            read_left = stager.stage(left, row_tile, self.rows)
-            read_right = stager.stage(right, column_tile, self.columns)
+        def block(side: Side, span: Span, prefer_rows: bool) -> Block:
+            arguments = (shader, product, side, self.at, span, tiles.depth, self.element, capabilities)
+            return Block(*arguments, prefer_rows=prefer_rows)
+
+        self.rows = block(self.left, Span(row_tile, tiles.rows, self.y, tiles.height), True)
+        self.columns = block(
+            self.right, Span(column_tile, tiles.columns, self.x, tiles.width), runs or self.element == "f16"
+        )
+        self.stores_runs = runs and self.columns.along_rows
+        self.bias, self.biased = product.take_bias(stage, stage.axes)
+
+    def write(self) -> Kernel:
+        shader, tiles, blocks = self.shader, self.tiles, (self.rows, self.columns)
+        cells = list(itertools.product(range(tiles.height), range(tiles.width // 4)))
+        first = [each.fetch(index(0), self.lane) for each in blocks]
+        sums = [self._start(row, run) for row, run in cells]
+        for each, copies in zip(blocks, first, strict=True):
+            each.stash(copies)
+        length = -(-count(self.product.depth) // tiles.depth)
+        with shader.loop(length, rolled=True) as block:
             shader.line("workgroupBarrier();")
-            # A sum for each block keeps the rounding error of a deep product small.
-            sums = [shader.variable(constant(0, FLOAT32)) for _ in cells]
-            with shader.loop(self.depth) as step:
-                a = [read_left(step, row) for row in rows]
-                b = [read_right(step, column) for column in columns]
-                for part, pair in zip(sums, itertools.product(a, b), strict=True):
-                    part.add_products([pair])
+            # The next block travels from device memory while this one is multiplied.
+            following = shader.pin((block + 1).clamp(0, length - 1))
+            fetched = [each.fetch(following, self.lane) for each in blocks] if length > 1 else None
+            self._multiply(cells, sums)
+            if fetched:
+                shader.line("workgroupBarrier();")
+                for each, copies in zip(blocks, fetched, strict=True):
+                    each.stash(copies)
+        if tiles.slices > 1:
+            self._join_and_store(sums)
+        else:
+            for (row, run), vector in zip(cells, sums, strict=True):
+                self._store(row, run, vector)
+        return shader.finish()
+
+    def _coordinates(self, number: Index) -> tuple[Index, Index]:
+        """Neighbouring lanes share a column or a row, so that their reads of workgroup memory merge."""
+        across, pair = self.tiles.columns // self.tiles.width, min(self.tiles.rows // self.tiles.height, 2)
+        y = number // (pair * across) * pair + number % pair
+        return self.shader.pin(y), self.shader.pin(number // pair % across)
+
+    def _stores_runs(self) -> bool:
+        """Whether four neighbouring columns are an aligned run of the target."""
+        target = self.stage.target
+        if target.dtype != FLOAT32 or target.size % 4 or self.right.size % 4:
+            return False
+        run = variable(self.right.size // 4)
+        places = (self.stage.place(locate(self.right.axes, run * 4 + each)) for each in range(4))
+        first, *rest = positions = [ravel(place, target.shape) for place in places]
+        in_order = all(each is first + number for number, each in enumerate(rest, 1))
+        return in_order and are_whole_fours(positions)
+
+    def _cells(self, row: Index | int, run: Index | int) -> list[tuple[Index, Index]]:
+        """The row and the column of each result in a vector of sums."""
+        return [(self.rows.row(row), self.columns.row(run * 4 + each)) for each in range(4)]
+
+    def _place(self, row: Index, column: Index) -> dict[Index, Index]:
+        return self.at | locate(self.left.axes, row) | locate(self.right.axes, column)
+
+    def _start(self, row: int, run: int) -> str:
+        biases = [substitute(self.bias, self._place(*cell)) for cell in self._cells(row, run)]
+        self.shader.vectorize(*biases)
+        if self.bias.operator != "constant":
+            biases = [where(self.slice.equals(0), each, 0) for each in biases]
+        return self.shader.declare(f"vec4({', '.join(map(self.shader.text, biases))})", mutable=True)
+
+    def _multiply(self, cells: Sequence[tuple[int, int]], totals: Sequence[str]) -> None:
+        """Add this lane's share of the block in workgroup memory to its sums."""
+        shader, sums = self.shader, totals
+        if self.element == "f16":  # Only a block is summed in float16, which bounds the error and the range.
+            sums = [shader.declare("vec4<f16>()", mutable=True) for _ in totals]
+        fours = self.tiles.depth // 4 // self.tiles.slices
+        with shader.loop(fours) as turn:
+            four = turn * self.tiles.slices + self.slice
+            for left, right in zip(self.rows.read(four), self.columns.read(four), strict=True):
+                for (row, run), total in zip(cells, sums, strict=True):
+                    a, b = left[row], right[run * 4 : run * 4 + 4]
+                    if self.element == "u32":
+                        shader.line(f"{total} += vec4({', '.join(f'dot4I8Packed({a}, {x})' for x in b)});")
+                    else:
+                        shader.line(f"{total} = fma(vec4({a}), vec4({', '.join(b)}), {total});")
+        if sums is not totals:
             for total, part in zip(totals, sums, strict=True):
-                total.set(total.get() + part.get())
-            shader.line("workgroupBarrier();")
+                shader.line(f"{total} += vec4<f32>({part});")
 
-        for (i, j), place, total in zip(cells, places, totals, strict=True):
-            with shader.when((i < left.size) & (j < right.size)):
-                stage.store(shader, {biased: total.get(), **place})
-        return [shader.finish()]
+    def _join_and_store(self, sums: Sequence[str]) -> None:
+        """All lanes hand in their sums, and then share out the adding and the storing."""
+        shader, lanes, runs = self.shader, self.tiles.lanes, self.tiles.width // 4
+        memory = shader.workgroup_array(f"vec4<{storage.register(self.dtype)}>", len(sums) * lanes)
+        for number, vector in enumerate(sums):
+            shader.line(f"{memory[self.lane + number * lanes]} = {vector};")
+        shader.line("workgroupBarrier();")
+        for start in range(0, len(sums), self.tiles.slices):
+            with shader.when(self.slice + start < len(sums)):
+                number = shader.pin((self.slice + start).clamp(0, len(sums) - 1))
+                first = number * lanes + self.lane % self.sharers
+                parts = [memory[first + each * self.sharers] for each in range(self.tiles.slices)]
+                self._store(number // runs, number % runs, shader.declare(" + ".join(parts)))
 
-
-@dataclass(frozen=True)
-class _Stager:
-    """Copies a block of a factor into workgroup memory, with neighbouring lanes at neighbouring addresses."""
-
-    shader: Shader
-    product: Product
-    at: dict[Index, Index]
-    block: Index
-    lane: Index
-    depth: int
-    capabilities: Capabilities
-
-    def stage(self, side: Side, tile: Index, width: int) -> Callable[[Index, Index], Value]:
-        """Gives the function that reads the copy at a step of the depth and a row of the tile."""
-        shader, length = self.shader, count(self.product.depth)
-        element, along_depth, run = self._source(side, tile, width)
-        pitch = width + 4 * along_depth  # Padding spreads a transposing write over the memory banks.
-        memory = shader.workgroup_array(FLOAT32, self.depth * pitch)
-        copies = []
-        for start in range(0, self.depth * width, self.lane.extent * run):
-            for offset in range(run):
-                number = start + self.lane * run + offset
-                step, row = (
-                    (number % self.depth, number // self.depth)
-                    if along_depth
-                    else (number // width, number % width)
-                )
-                term = self.block * self.depth + step
-                copies.append((number, step * pitch + row, where(term < length, element(term, row), 0)))
-        shader.vectorize(*(value for _, _, value in copies))
-        for number, position, value in copies:
-            with shader.when(number < self.depth * width):
-                shader.line(f"{memory}[{shader.text(position)}] = {shader.text(value)};")
-        return lambda step, row: shader.let(f"{memory}[{shader.text(step * pitch + row)}]", FLOAT32)
-
-    def _source(
-        self, side: Side, tile: Index, width: int
-    ) -> tuple[Callable[[Index, Index], Value], bool, int]:
-        """The factor by term and row; whether terms are contiguous; how many neighbours a lane takes."""
-        batch, depth = self.product.batch_of(side), self.product.depth
-
-        def place(i: Indices) -> dict[Index, Index]:
-            return assign(batch, i[1:-2]) | locate(depth, i[-2]) | locate(side.axes, i[0] * width + i[-1])
-
-        shape = (-(-side.size // width), *extents(batch), count(depth), width)
-        start = (tile, *(self.at[axis] for axis in batch))
-        if (packed := pack(side.factor, shape, place, self.capabilities)) is not None:
-            return lambda term, row: packed[(*start, term, row)].cast(FLOAT32), False, 4
-        along_depth = stride(side.factor, depth[-1]) < stride(
-            side.factor, side.axes[-1] if side.axes else None
-        )
-        aligned = side.factor.operator == "load" and (count(depth) if along_depth else side.size) % 4 == 0
-        return (
-            lambda term, row: substitute(side.factor, place((*start, term, row))),
-            along_depth,
-            4 if aligned else 1,
-        )
+    def _store(self, row: Index | int, run: Index | int, vector: str) -> None:
+        shader, stage, cells = self.shader, self.stage, self._cells(row, run)
+        results = [
+            {self.biased: named(f"{vector}.{component}", self.dtype), **self._place(*cell)}
+            for cell, component in zip(cells, "xyzw", strict=True)
+        ]
+        inside = [(i < self.left.size) & (j < self.right.size) for i, j in cells]
+        if self.stores_runs:
+            values: list[Value] = [substitute(stage.value, each) for each in results]
+            shader.vectorize(*values)
+            with shader.when(inside[0]):
+                shader.store_four(stage.target, stage.place(results[0]), values)
+            return
+        for condition, result in zip(inside, results, strict=True):
+            with shader.when(condition):
+                stage.store(shader, result)
 
 
-def _orient(stage: Stage, product: Product) -> tuple[Side, Side]:
+def orient(stage: Stage, product: Product) -> tuple[Side, Side]:
     """Rows and columns, such that neighbouring lanes, which differ in column, store close together."""
     position = ravel(stage.indices, stage.target.shape).terms
 
@@ -168,27 +226,7 @@ def _split(stage: Stage, parts: int) -> tuple[Stage, Stage]:
     term = substitute(term, {longest: part * rest.extent + rest})
     depth = [rest if axis is longest else axis for axis in product.depth]
     axes = (part, *stage.axes)
-    sums = Tensor(extents(axes), FLOAT32)
+    sums = Tensor(extents(axes), product.node.dtype)
     total = Stage(stage.target, stage.axes, stage.indices, stage.value, stage.operation)
     total.replace({product.node: reduction("add", (part,), sums[axes], zero)})
     return Stage(sums, axes, axes, reduction("add", depth, term, zero), stage.operation), total
-
-
-def candidates(stage: Stage, product: Product, capabilities: Capabilities) -> list[WorkgroupTiles]:
-    """Best guess first: the largest tile that wastes little and fills the GPU, split if it does not."""
-    left, right = _orient(stage, product)
-    longest = max(extents(product.depth))
-    costs: dict[WorkgroupTiles, float] = {}
-    for rows, columns, depth in SHAPES:
-        groups = count(product.batch) * math.ceil(left.size / rows) * math.ceil(right.size / columns)
-        for parts in (1, 2, 4, 8, 16):
-            fits = 4 * parts * stage.size <= capabilities.binding_bytes
-            if parts == 1 or (
-                fits and groups < _ENOUGH_WORKGROUPS and longest % parts == 0 and longest >= 16 * parts
-            ):
-                # In multiply-adds: a load from device memory costs about 16, and a further kernel 2**19.
-                each = count(product.depth) / parts * (rows * columns + 16 * (rows + columns))
-                waves = max(groups * parts / _ENOUGH_WORKGROUPS, 1)
-                extra = 2**19 + 32 * parts * stage.size / _ENOUGH_WORKGROUPS if parts > 1 else 0
-                costs[WorkgroupTiles(rows, columns, depth, parts)] = waves * each + extra
-    return sorted(costs, key=costs.__getitem__)

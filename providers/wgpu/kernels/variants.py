@@ -7,7 +7,8 @@ from typing import Protocol
 
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import Stage, count
-from trivium.providers.wgpu.kernels import attention, cooperative, registers, tiles
+from trivium.providers.wgpu.ir.node import FLOAT32
+from trivium.providers.wgpu.kernels import attention, cooperative, registers, tile_choice
 from trivium.providers.wgpu.kernels.elements import Elements, split_axes
 from trivium.providers.wgpu.kernels.product import Product
 from trivium.providers.wgpu.kernels.registers import SIMD_LANES, RegisterTiles
@@ -43,16 +44,19 @@ def candidates(stage: Stage, capabilities: Capabilities, uses: int = 1) -> list[
             return general
         tiled = registers.candidates(product, capabilities, uses)[:6]
         return [*general, *tiled] if stage.size * count(product.depth) < _SMALLEST_TILED else [*tiled]
-    shared = cooperative.candidates(stage)
+    shared = cooperative.candidates(stage, capabilities)
     rows = split_axes(stage)[0]
     busy = count(rows) >= _MANY_THREADS and (stage.rows is None or rows[-1] is stage.axes[-1])
     general = [Elements(), *shared, Elements(256)] if busy else [*shared, Elements(), Elements(256)]
     if product is None:
         return general
     narrow, wide = sorted((0, 1), key=lambda side: product.sides[side].size)
-    if product.sides[narrow].size <= 4:  # Matrix times vector, or a depthwise convolution.
-        return [*general, RegisterTiles(wide, 4, product.sides[narrow].size, 64)]
-    return [*tiles.candidates(stage, product, capabilities)[:8], RegisterTiles(wide, 4, 8, 64)]
+    if product.sides[narrow].size > 4:
+        return [*tile_choice.candidates(stage, product, capabilities)[:8]]
+    # Matrix times vector, or a depthwise convolution.
+    if product.node.dtype != FLOAT32:
+        return general
+    return [*general, RegisterTiles(wide, 4, product.sides[narrow].size, 64)]
 
 
 def _sequential(stage: Stage) -> Elements:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 
@@ -11,13 +12,14 @@ from trivium.graph.operators import find_schema
 from trivium.providers.wgpu import storage
 from trivium.providers.wgpu.ir.node import Refusal
 from trivium.providers.wgpu.ir.tensor import Constant, Tensor
-from trivium.providers.wgpu.operators.call import Call
+from trivium.providers.wgpu.operators.call import Call, Target
 from trivium.providers.wgpu.operators.table import MOVING, NEWEST_OPSET, OPERATORS
 
 logger = logging.getLogger(__name__)
 
 
 def lower(
+    target: Target,
     operation: Operation,
     model: Model,
     inputs: Sequence[Tensor | None],
@@ -28,7 +30,7 @@ def lower(
         captured = {
             name: Constant(model.constants[name]) for name in operation.captures if name in model.constants
         }
-    call = Call(operation, model, captured, lower)
+    call = Call(operation, model, target, captured, functools.partial(lower, target))
     key = f"{operation.domain}.{operation.op_type}".removeprefix(".")
     if key not in OPERATORS:
         raise Refusal(f"there is no WGSL kernel for {key}")

@@ -24,6 +24,7 @@ from trivium.providers.wgpu.ir.tensor import (
 from trivium.providers.wgpu.operators.call import (
     Call,
     as_int32,
+    check_range,
     choose,
     dtype_of,
     position,
@@ -177,6 +178,8 @@ def rotary_embedding(
     def row(i: Indices) -> Indices:
         return (position(positions[i[0], i[2]], cos.shape[0]),) if positions else (i[0], i[2])
 
+    if positions:
+        check_range(call, positions, cos.shape[0])
     heads = split_heads(x, num_heads)
     result = rotate(heads, cos, sin, row, rotary_embedding_dim or heads.shape[3], interleaved)
     return join_heads(result) if x.rank == 3 else result

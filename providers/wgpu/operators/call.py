@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import onnx.helper
 
 from trivium.graph.model import Model, Operation
 from trivium.providers.wgpu import storage
+from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.ir.node import FLOAT32, INT32, Index, Refusal, Value, apply, index, where
 from trivium.providers.wgpu.ir.tensor import Constant, Tensor, assemble, cast, elementwise, reshape
 
@@ -30,11 +31,21 @@ _signature = functools.cache(inspect.signature)
 
 
 @dataclass(frozen=True)
+class Target:
+    """The device that a model is lowered for, and the checks that its operations ask for on the way."""
+
+    capabilities: Capabilities
+    checks: dict[Hashable, tuple[Tensor, str]] = field(default_factory=dict)
+    """Each is a tensor of flags, and the error for a run in which any of them is set."""
+
+
+@dataclass(frozen=True)
 class Call:
     """One operation, as it is being lowered."""
 
     operation: Operation
     model: Model
+    target: Target
     captured: Mapping[str, Tensor]
     """The values of the enclosing graph that its bodies read."""
     lower: Callable[..., Sequence[Tensor | None]]
@@ -50,6 +61,12 @@ class Call:
 
     def wants(self, output: int) -> bool:
         return any(self.operation.outputs[output : output + 1])
+
+    def reject(self, wrong: Tensor, rule: str, key: Hashable) -> None:
+        """Make a run raise `DataError` if any flag is set. Checks with the same key are made once."""
+        message = f"{self.operation.name} ({self.op_type}) was given a value out of range: {rule}."
+        if wrong.size:
+            self.target.checks.setdefault(key, (wrong, f"{message} Check the inputs."))
 
     def invoke(
         self, lowering: Lowering, inputs: Sequence[Tensor | None], attributes: Mapping[str, Any]
@@ -158,11 +175,26 @@ def as_int32(number: Value) -> Value:
 
 
 def position(number: Value, extent: int) -> Index:
-    """An ONNX index, which counts from the end if negative. A kernel cannot raise, so it is clamped."""
+    """An ONNX index, which counts from the end if negative. It is clamped: see `check_range`."""
     if number.operator == "constant":
         return index(min(max(int(number.number), -extent), extent - 1) % max(extent, 1))
     number = as_int32(number)
     return where(number < 0, number + extent, number).as_index(extent)
+
+
+def check_range(call: Call, indices: Tensor, extents: int | Sequence[int]) -> None:
+    """Reject indices out of range, now if they are known. Several extents go along their last axis."""
+    limits = np.asarray(extents, np.int32)
+    if isinstance(indices, Constant):
+        if ((indices.array < -limits) | (indices.array >= limits)).any():
+            raise Refusal(f"a constant index is out of range for size {extents}")
+        return
+
+    def outside(number: Value, extent: Value) -> Value:
+        return (as_int32(number) < -extent) | (as_int32(number) >= extent)
+
+    wrong = elementwise(outside, indices, Constant(limits))
+    call.reject(wrong, f"an index must lie within size {extents}", (indices, limits.tobytes()))
 
 
 def extreme(dtype: np.dtype[Any], highest: bool) -> Any:

@@ -24,6 +24,7 @@ from trivium.providers.wgpu.operators.call import (
     Call,
     as_int32,
     axis_of,
+    check_range,
     choose,
     integers,
     position,
@@ -34,13 +35,6 @@ from trivium.providers.wgpu.operators.call import (
 from trivium.providers.wgpu.shader import Shader
 
 _REDUCTIONS = {"none": None, "add": "add", "mul": "mul", "max": "max", "min": "min"}
-
-
-def _check_range(indices: Tensor, extents: int | Sequence[int]) -> None:
-    """Indices that are known now are checked now. At run time they can only be clamped."""
-    limits = np.asarray(extents)
-    if isinstance(indices, Constant) and ((indices.array < -limits) | (indices.array >= limits)).any():
-        raise Refusal(f"a constant index is out of range for size {extents}")
 
 
 def lookup(table: np.ndarray) -> Callable[[Index], Index]:
@@ -59,7 +53,7 @@ def lookup(table: np.ndarray) -> Callable[[Index], Index]:
 def gather(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_of(axis, x.rank)
     extent, end = x.shape[axis], axis + indices.rank
-    _check_range(indices, extent)
+    check_range(call, indices, extent)
     shape = replace(x.shape, axis, *indices.shape)
     if isinstance(indices, Constant) and indices.rank == 1:
         source = lookup(indices.array % max(extent, 1))
@@ -69,7 +63,7 @@ def gather(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 def gather_elements(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_of(axis, x.rank)
-    _check_range(indices, x.shape[axis])
+    check_range(call, indices, x.shape[axis])
     return compute(indices.shape, lambda i: x[replace(i, axis, position(indices[i], x.shape[axis]))])
 
 
@@ -80,7 +74,7 @@ def _tuple_at(indices: Tensor, i: Indices, extents: Sequence[int]) -> Indices:
 def gather_nd(call: Call, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     lead, end = indices.rank - 1, batch_dims + indices.shape[-1]
     extents = x.shape[batch_dims:end]
-    _check_range(indices, extents)
+    check_range(call, indices, extents)
     shape = (*indices.shape[:-1], *x.shape[end:])
     return compute(shape, lambda i: x[(*i[:batch_dims], *_tuple_at(indices, i[:lead], extents), *i[lead:])])
 
@@ -117,7 +111,7 @@ def scatter_elements(
             lambda a, b: scatter_elements(call, a, indices, b, axis=axis, reduction="add"), x, updates
         )
     axis, function = axis_of(axis, x.rank), choose(_REDUCTIONS, reduction, "reduction")
-    _check_range(indices, x.shape[axis])
+    check_range(call, indices, x.shape[axis])
 
     def target(i: Indices) -> Indices:
         return replace(i, axis, position(indices[i], x.shape[axis]))
@@ -147,7 +141,7 @@ def scatter_nd(call: Call, x: Tensor, indices: Tensor, updates: Tensor, *, reduc
         return _mean(lambda a, b: scatter_nd(call, a, indices, b, reduction="add"), x, updates)
     function = choose(_REDUCTIONS, reduction, "reduction")
     lead, extents, rest = indices.rank - 1, x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
-    _check_range(indices, extents)
+    check_range(call, indices, extents)
 
     def target(i: Indices) -> Indices:
         return (*_tuple_at(indices, i[:lead], extents), *i[lead:])
@@ -220,4 +214,5 @@ def max_unpool(
     if output_shape is not None and tuple(integers(output_shape, "output_shape")) != shape:
         raise Refusal("engines disagree on what its indices mean when output_shape is not the natural one")
     count = math.prod(shape)
+    check_range(call, indices, count)
     return reshape(_overwrite(full([count], 0, x.dtype), x, lambda i: (position(indices[i], count),)), shape)

@@ -13,8 +13,6 @@ from trivium.providers.wgpu.ir import layers
 from trivium.providers.wgpu.ir.node import (
     FLOAT32,
     INT32,
-    UINT32,
-    Index,
     Refusal,
     Value,
     apply,
@@ -35,7 +33,16 @@ from trivium.providers.wgpu.ir.tensor import (
 from trivium.providers.wgpu.operators import products, quantization, reductions
 from trivium.providers.wgpu.operators.arithmetic import ACTIVATIONS
 from trivium.providers.wgpu.operators.attention import attend, extended, join_heads, rotate, split_heads
-from trivium.providers.wgpu.operators.call import Call, Lowering, as_int32, choose, pointwise, position, real
+from trivium.providers.wgpu.operators.call import (
+    Call,
+    Lowering,
+    as_int32,
+    check_range,
+    choose,
+    pointwise,
+    position,
+    real,
+)
 from trivium.providers.wgpu.operators.indexing import gather
 from trivium.providers.wgpu.operators.movement import narrow
 from trivium.providers.wgpu.operators.normalization import affine, layer_normalization, rms_normalization
@@ -267,46 +274,10 @@ def rotary_embedding(
             return (position(as_int32(positions[[0] * positions.rank]) + i[2].value(), cos.shape[0]),)
         return (position(broadcast_load(positions, (i[0], i[2])), cos.shape[0]),)
 
+    check_range(call, positions, cos.shape[0] - (x.shape[-2] - 1 if positions.size == 1 else 0))
     width = rotary_embedding_dim or 2 * cos.shape[1]
     result = rotate(split_heads(x, num_heads or x.shape[2] // width), cos, sin, row, width, interleaved)
     return join_heads(result) if x.rank == 3 else result
-
-
-def matmul_n_bits(
-    call: Call,
-    x: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None = None,
-    groups: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-) -> Tensor:
-    if groups or bits not in (2, 4, 8) or codes.dtype != np.uint8 or not N:
-        raise Refusal("only 2, 4 or 8 bits in uint8, without g_idx, are implemented")
-
-    def by_column(tensor: Tensor) -> Tensor:
-        return reshape(tensor, (N, tensor.size // N))
-
-    def unpack(packed: Tensor, column: Index, at: Index) -> Value:
-        byte = by_column(packed)[column, at // (8 // bits)].cast(UINT32)
-        return (apply("shift_right", byte, (at % (8 // bits) * bits).value(UINT32)) & 2**bits - 1).cast(
-            FLOAT32
-        )
-
-    def weight(i: Indices) -> Value:
-        block, zero = i[0] // block_size, 2 ** (bits - 1)
-        if zeros:
-            packed = zeros.dtype == np.uint8
-            zero = unpack(zeros, i[1], block) if packed else by_column(zeros)[i[1], block].cast(FLOAT32)
-        return (unpack(codes, i[1], i[0]) - zero) * by_column(scales)[i[1], block].cast(FLOAT32)
-
-    return cast(biased(layers.matmul(real(x), compute((K, N), weight)), bias), x.dtype)
 
 
 def integer_matmul_to_float(

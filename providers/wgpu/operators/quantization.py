@@ -34,6 +34,7 @@ from trivium.providers.wgpu.operators.call import (
 )
 from trivium.providers.wgpu.operators.products import biased
 from trivium.providers.wgpu.operators.windows import convolution
+from trivium.providers.wgpu.operators.words import packed_matmul
 
 _EXACT_TERMS = 2**24 // 255**2
 """So many products of 8-bit differences add up exactly in float32, where the tiled kernels can take them."""
@@ -133,8 +134,11 @@ def _by_column(parameter: Tensor) -> Tensor:
 def integer_matmul(
     call: Call, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    left, right = centred(a, a_zero and _by_row(a_zero)), centred(b, b_zero and _by_column(b_zero))
-    depth = a.shape[-1]
+    a_zero, b_zero, depth = a_zero and _by_row(a_zero), b_zero and _by_column(b_zero), a.shape[-1]
+    in_bytes = all(each.dtype in (np.int8, np.uint8) and each.rank > 1 and each.size for each in (a, b))
+    if in_bytes and not call.target.capabilities.software:  # Software is faster with exact float32 sums.
+        return packed_matmul(a, b, a_zero, b_zero)
+    left, right = centred(a, a_zero), centred(b, b_zero)
     if depth <= _EXACT_TERMS:
         return cast(layers.matmul(left, right), INT32)
     if min(a.rank, b.rank) < 2:

@@ -230,7 +230,7 @@ class _Walk:
         units, count, lanes = self.units, outputs[0].shape[0], min(self.units, _MOST_LANES)
         (item,), lane = shader.workgroups([projected.shape[1]], lanes)
         owned = [lane + first for first in range(0, units, lanes)]
-        tile = shader.workgroup_array(FLOAT32, len(owned) * lanes)
+        tile = shader.workgroup_array("f32", len(owned) * lanes).name
         states = [
             [shader.variable(initial[at, item, unit]) for unit in owned] for at in range(initial.shape[0])
         ]

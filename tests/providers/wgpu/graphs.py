@@ -109,13 +109,13 @@ def attention(random, keys=None, zeros=True):
     return nodes, feeds, {"scale": np.float32(3), "zero": np.float32(0), "shape": [queries, -1]}
 
 
-def check(case, device, outputs="y", tolerance=2e-5, effort=None, **options):
+def check(case, device, outputs="y", tolerance=2e-5, effort=None, precision=None, **options):
     """Compile and run a case, compare it with onnxruntime, and give the executable."""
     nodes, feeds, constants = case
     proto = build(nodes, feeds, constants, outputs)
     model = prepare(proto, feeds)
     assert PROVIDER.support(device, model) == {}
-    settings = Settings(options=tuple(sorted(options.items())))
+    settings = Settings(precision, options=tuple(sorted(options.items())))
     executable = PROVIDER.compile(device, model, settings, effort or Effort())
     quiet = onnxruntime.SessionOptions()
     quiet.log_severity_level = 3

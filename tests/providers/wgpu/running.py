@@ -43,7 +43,7 @@ def execute(executable, model, feeds, device):
     for name, buffer in zip(model.inputs, inputs, strict=True):
         memory.upload(np.asarray(feeds[name]), buffer)
     executable.bind(inputs, outputs)()
-    return [memory.download(buffer) for buffer in outputs]
+    return memory.download_all(outputs)
 
 
 def run(model, feeds, device, **options):

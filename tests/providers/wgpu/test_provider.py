@@ -178,6 +178,47 @@ def test_a_run_creates_nothing_and_submits_once(gpu, monkeypatch):
     np.testing.assert_allclose(memory.download(output).sum(-1), 1, rtol=1e-5)
 
 
+def test_a_launch_encoded_ahead_never_reaches_a_destroyed_device(gpu):
+    own = new_gpu_device()
+    launch = relu(PROVIDER.adopt(own)).scratch_launch()
+    launch()
+    own.destroy()
+    with pytest.raises(DeviceError, match="lost"):
+        launch()
+
+
+@pytest.mark.parametrize(("staging", "waits"), [(64 << 20, 1), (16, 4)])
+def test_several_buffers_come_back_in_one_wait(gpu, monkeypatch, staging, waits):
+    monkeypatch.setattr("trivium.providers.wgpu.memory._LARGEST_STAGING", staging)
+    memory, arrays = PROVIDER.memory(gpu), [np.int8([1, 2, 3]), X[:0], X, np.int64([5, -(2**40)])]
+    buffers = [memory.allocate(ValueType.of(array)) for array in arrays]
+    for array, buffer in zip(arrays, buffers, strict=True):
+        memory.upload(array, buffer)
+    submits, submit = [], memory.gpu_device.queue.submit
+    monkeypatch.setattr(memory.gpu_device.queue, "submit", lambda commands: submits.append(submit(commands)))
+    for found, array in zip(memory.download_all(buffers), arrays, strict=True):
+        np.testing.assert_array_equal(found, array, strict=True)
+    assert len(submits) == waits
+
+
+def test_a_bad_index_is_raised_by_whatever_was_computed_from_it(gpu):
+    memory, feeds = PROVIDER.memory(gpu), {"i": np.arange(6)}
+    model = prepare(build([node("Gather", "table i", "y")], feeds, {"table": X}), feeds)
+    indices, middle, result = (memory.allocate(type) for type in (model.types["i"], TYPE, TYPE))
+    first = PROVIDER.compile(gpu, model, Settings(), Effort()).bind([indices], [middle])
+    second = relu(gpu).bind([middle], [result])
+
+    def look_up(values):
+        memory.upload(values, indices)
+        first()
+        second()
+        return memory.download(result)
+
+    with pytest.raises(DataError, match=r"y \(Gather\).*size 6"):
+        look_up(feeds["i"] + 1)
+    assert np.array_equal(look_up(feeds["i"]), np.maximum(X, 0))
+
+
 def test_threads_compile_and_share_an_executable(gpu):
     nodes, feeds, weights = graphs.dense(np.random.default_rng(0), 5, 6, 7)
     model = prepare(build([*nodes, node("Softmax", "y", "z")], feeds, weights, "z"), feeds)

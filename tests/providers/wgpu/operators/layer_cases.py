@@ -288,5 +288,41 @@ def matmul_n_bits(draw):
     blocks = -(-depth // 16)
     codes = Fixed(draw.array([columns, blocks, 2 * bits], np.uint8, extreme=True))
     zeros = draw.maybe(Fixed(draw.array([columns, -(-blocks * bits // 8)], np.uint8, extreme=True)))
-    inputs = [draw.array([2, 3, depth]), codes, Fixed(draw.array([columns, blocks])), zeros]
+    inputs = [
+        draw.array([draw.integer(1, 2), 3, depth]),
+        draw.pick(codes, codes, codes.array),
+        Fixed(draw.array([columns, blocks])),
+        zeros,
+    ]
     return Case("com.microsoft.MatMulNBits", *inputs, K=depth, N=columns, bits=bits, block_size=16)
+
+
+def gather_block_quantized(draw):
+    bits, rows, blocks = draw.pick(4, 8), draw.integer(2, 9), draw.integer(1, 3)
+    codes = Fixed(draw.array([rows, blocks * 2 * bits], np.uint8, extreme=True))
+    zeros = draw.maybe(Fixed(draw.array([rows, -(-blocks * bits // 8)], np.uint8, extreme=True)))
+    inputs = [codes, draw.indices([2, 3], rows), Fixed(draw.array([rows, blocks])), zeros]
+    return Case("com.microsoft.GatherBlockQuantized", *inputs, bits=bits, block_size=16)
+
+
+def group_query_attention(draw):
+    """A first prompt, a token for sequences of unequal lengths, a later chunk, or a cache with room."""
+    batch, fresh, cached, total = [(2, 5, 0, 5), (2, 1, 6, 7), (1, 3, 4, 7), (1, 2, 9, 6)][draw.seed % 4]
+    last = np.int32([total - 1, total - 1 - 2 * (fresh == 1)][:batch])
+    parts = [draw.array([batch, fresh, 32 * heads]) for heads in (4, 2, 2)]
+    parts = draw.pick(parts, [np.concatenate(parts, 2), None, None])
+    past = [draw.array([batch, 2, cached, 32]) for _ in range(2)]
+    rotary, angles = draw.pick(0, 1, 1), draw.array([16, draw.pick(8, 16)])
+    tables = [Fixed(np.cos(angles)), Fixed(np.sin(angles))] if rotary else []
+    return Case(
+        "com.microsoft.GroupQueryAttention",
+        *[*parts, *past, last, fixed(total, np.int32), *tables],
+        outputs=3,
+        num_heads=4,
+        kv_num_heads=2,
+        do_rotary=rotary,
+        rotary_interleaved=draw.flag(),
+        local_window_size=draw.maybe(3),
+        softcap=draw.maybe(2.0),
+        scale=draw.maybe(0.3),
+    )

@@ -5,7 +5,7 @@ import pytest
 
 from tests.providers.wgpu.operators.drawing import Case, Draw, fixed
 from tests.providers.wgpu.running import build, node, prepare, run
-from trivium.graph.errors import UnsupportedError
+from trivium.graph.errors import DataError, UnsupportedError
 
 FLOATS = np.ones((2, 3), np.float32)
 
@@ -30,10 +30,19 @@ def test_refusals_give_their_reason(gpu, case, reason):
         case.run(gpu)
 
 
-def test_indices_out_of_range_are_clamped(minimum_gpu):
-    indices = np.int64([-(2**63), -(2**32), -4, -3, 2, 3, 2**32, 2**63 - 1])
-    (result,) = Case("Gather", np.float32([10, 11, 12]), indices).run(minimum_gpu)
-    assert result.tolist() == [10] * 4 + [12] * 4
+@pytest.mark.parametrize("index", [-(2**63), -(2**32), -4, 3, 2**32, 2**63 - 1])
+def test_an_index_out_of_range_is_a_data_error(minimum_gpu, index):
+    with pytest.raises(DataError, match=r"Gather.*size 3"):
+        Case("Gather", np.float32([10, 11, 12]), np.int64([-3, index, 2])).run(minimum_gpu)
+
+
+@pytest.mark.parametrize("operator", ["GatherElements", "GatherND", "ScatterElements", "ScatterND"])
+def test_each_indexing_operator_checks_its_own_axis(minimum_gpu, operator):
+    x, updates = np.zeros((2, 5), np.float32), np.ones((1,) if "ND" in operator else (1, 2), np.float32)
+    rest = [updates] if "Scatter" in operator else []
+    Case(operator, x, np.int64([[1, 4 if "ND" in operator else -2]]), *rest).check(minimum_gpu)
+    with pytest.raises(DataError, match=operator):
+        Case(operator, x, np.int64([[2, 0]]), *rest).run(minimum_gpu)
 
 
 def test_64_bit_integers_keep_every_bit(minimum_gpu):

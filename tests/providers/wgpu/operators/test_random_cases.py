@@ -14,7 +14,14 @@ DRAWERS = {
     for name, function in inspect.getmembers(module, inspect.isfunction)
     if function.__module__ == module.__name__ and not name.startswith("_")
 }
-SEEDS = {"fused": 13, "dynamic_quantize": 3, "normalization": 8, "recurrent": 4, "top_k": 4}
+SEEDS = {
+    "fused": 13,
+    "dynamic_quantize": 3,
+    "normalization": 8,
+    "recurrent": 4,
+    "top_k": 4,
+    "group_query_attention": 8,
+}
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
