@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+import importlib.util
 import sys
+from collections.abc import Callable
 from typing import Any
 
+from trivium.providers import hardware
+from trivium.providers.hardware.card import INTEL, Card, marks_of
 from trivium.providers.interface import Device, Kind, Missing, Precision
 from trivium.providers.openvino import engine
 
@@ -27,6 +32,9 @@ _FIXES = {
 
 
 def find_devices(emulate: bool) -> list[Device | Missing]:
+    if importlib.util.find_spec("openvino") is None:
+        fix = "Trivium works without it. For Intel's GPUs and NPUs, and some CPUs' best: pip install openvino"
+        return [Missing("openvino", "it is not installed", fix)]
     targets = [name for name in engine.core().available_devices if name.partition(".")[0] in _KINDS]
     found: list[Device | Missing] = []
     for family, kind in _KINDS.items():
@@ -34,7 +42,7 @@ def find_devices(emulate: bool) -> list[Device | Missing]:
         for index, name in enumerate(members):
             identifier = f"openvino:{kind}" if index == 0 else f"openvino:{kind}.{index}"
             try:
-                found.append(_describe(identifier, kind, name))
+                found.append(_describe(identifier, kind, name, found))
             except RuntimeError as error:
                 found.append(Missing(identifier, engine.complaint(error), _fix(kind)))
         if not members:
@@ -66,7 +74,7 @@ def _fix(kind: Kind) -> str:
     )
 
 
-def _describe(identifier: str, kind: Kind, target: str) -> Device | Missing:
+def _describe(identifier: str, kind: Kind, target: str, earlier: list[Device | Missing]) -> Device | Missing:
     def read(name: str, default: Any = "") -> Any:
         return (
             engine.core().get_property(target, name)
@@ -85,17 +93,35 @@ def _describe(identifier: str, kind: Kind, target: str) -> Device | Missing:
     if kind == "gpu" and "intel" not in name.lower():
         # The plug-in lists every OpenCL device, but its kernels are written for Intel's.
         return Missing(identifier, f"{name} is not an Intel GPU", "Use it through wgpu.")
-    return Device(
+    driver = read(f"{kind.upper()}_DRIVER_VERSION"), read("DEVICE_ARCHITECTURE")
+    device = Device(
         identifier,
         kind,
         "openvino",
         name,
         space=identifier,
-        hardware=name.removesuffix(" (iGPU)").removesuffix(" (dGPU)") if kind == "gpu" else identifier,
+        hardware=hardware.name_npu(INTEL),
         integrated=kind == "npu" or "INTEGRATED" in str(read("DEVICE_TYPE")),
         memory=int(read(f"{kind.upper()}_DEVICE_TOTAL_MEM_SIZE", 0)) or None,
         precisions=("f16",) if kind == "npu" else precisions or ("f32",),
         engine_version=version,
-        driver=" ".join(str(x) for x in (read("NPU_DRIVER_VERSION"), read("DEVICE_ARCHITECTURE")) if x),
+        driver=" ".join(str(x) for x in driver if x),
         capabilities=(("target", target),),
     )
+    if kind == "npu":
+        return device
+    twin = sum(isinstance(each, Device) and each.name == name for each in earlier)
+    identity = hardware.identify_gpu(_card(device, read), twin)
+    return dataclasses.replace(
+        device, hardware=identity.hardware, memory=device.memory or identity.card.memory
+    )
+
+
+def _card(device: Device, read: Callable[..., Any]) -> Card:
+    pci = read("DEVICE_PCI_INFO", None)
+    marks = marks_of(
+        "" if pci is None else f"{pci.domain:x}:{pci.bus:x}:{pci.device:x}",
+        bytes.fromhex(str(read("DEVICE_UUID"))),
+        int.from_bytes(bytes.fromhex(str(read("DEVICE_LUID"))), "little"),
+    )
+    return Card(INTEL, int(str(read("GPU_DEVICE_ID", "0")), 16), marks=marks, integrated=device.integrated)

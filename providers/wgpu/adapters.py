@@ -13,6 +13,9 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from trivium.graph.errors import DataError, DeviceError
+from trivium.providers import hardware
+from trivium.providers.hardware import vulkan
+from trivium.providers.hardware.card import APPLE, Card
 from trivium.providers.interface import Device, Missing
 from trivium.providers.native_output import captured_stderr
 from trivium.providers.wgpu.capabilities import FEATURES, Capabilities
@@ -73,22 +76,22 @@ def _discover() -> Sequence[tuple[Device, Any]] | Missing:
         kinds = [each.info["adapter_type"] for each in adapters if each.info["backend_type"] == backend]
         return sum(kind != "CPU" for kind in kinds), min(len(kinds), 1)
 
-    # Every backend lists the same cards, and identical cards have no id to match them by.
+    # Every backend lists the same cards, and wgpu gives identical ones no id to match them by.
     best = max(_BACKENDS, key=rank)
     chosen = [adapter for adapter in adapters if adapter.info["backend_type"] == best]
     chosen.sort(
         key=lambda adapter: (*_TYPES, adapter.info["adapter_type"]).index(adapter.info["adapter_type"])
     )
-    return [(_describe(each, each, f"wgpu:{n}", f"wgpu:{n}"), each) for n, each in enumerate(chosen)]
+    found = []
+    for number, adapter in enumerate(chosen):
+        twin = sum(_is_alike(adapter, earlier) for earlier in chosen[:number])
+        found.append((_describe(adapter, adapter, f"wgpu:{number}", f"wgpu:{number}", twin), adapter))
+    return found
 
 
 def _enumerate() -> list[Any]:
     first_user = "wgpu" not in sys.modules
-    if sys.platform == "linux":
-        # With AVX-512, the LLVM 15 in Debian 12's lavapipe miscompiles bitwise logic on the result of a
-        # select: tanh(softplus(x)) comes out as denormals. This keeps Mesa to AVX2. It is read when the
-        # driver loads, before its version can be asked.
-        os.environ.setdefault("GALLIUM_OVERRIDE_CPU_CAPS", "avx")
+    vulkan.prepare_drivers()
     import wgpu
     from wgpu.backends.wgpu_native import extras
 
@@ -98,10 +101,12 @@ def _enumerate() -> list[Any]:
     return wgpu.gpu.enumerate_adapters_sync()
 
 
-def _describe(adapter: Any, limited: Any, id: str, space: str) -> Device:
+def _describe(adapter: Any, limited: Any, id: str, space: str, twin: int = 0) -> Device:
     """`limited` is the adapter or the device whose limits and features hold."""
     info = adapter.info
     software = info["adapter_type"] == "CPU"
+    identity = hardware.Identity("cpu", Card(0)) if software else _identify(info, twin)
+    capabilities = Capabilities.measure(info, limited.limits, limited.features)
     return Device(
         id=id,
         kind="gpu",
@@ -109,11 +114,13 @@ def _describe(adapter: Any, limited: Any, id: str, space: str) -> Device:
         name=info["device"],
         emulated=software,
         space=space,
-        hardware="cpu" if software else id,
+        hardware=identity.hardware,
         integrated=info["adapter_type"] == "IntegratedGPU",
+        memory=identity.card.memory,
+        precisions=capabilities.precisions,
         engine_version=version("wgpu"),
-        driver=f"{info['backend_type']} {info['description']}".strip(),
-        capabilities=Capabilities.measure(info, limited.limits, limited.features).describe(),
+        driver=f"{info['backend_type']} {info['description'] or identity.card.driver}".strip(),
+        capabilities=capabilities.describe(),
     )
 
 
@@ -121,8 +128,23 @@ def _listed(adapter: Any) -> list[Device]:
     """The listed devices that this adapter may be. wgpu makes new adapter objects on every request."""
     found = _discover()
     pairs = () if isinstance(found, Missing) else found
-    identity = ("vendor_id", "device_id", "adapter_type", "device")
-    return [each for each, own in pairs if all(own.info[key] == adapter.info[key] for key in identity)]
+    return [each for each, own in pairs if _is_alike(own, adapter)]
+
+
+def _is_alike(first: Any, second: Any) -> bool:
+    keys = ("vendor_id", "device_id", "adapter_type", "device")
+    return all(first.info[key] == second.info[key] for key in keys)
+
+
+def _identify(info: Any, twin: int) -> hardware.Identity:
+    """`twin` counts the identical adapters before this one."""
+    # Metal gives no ids.
+    vendor = APPLE if info["device"].startswith("Apple") else info["vendor_id"]
+    seen = Card(vendor, info["device_id"], info["device"], integrated=info["adapter_type"] == "IntegratedGPU")
+    if info["backend_type"] == "Vulkan":
+        alike = [each for each in vulkan.cards() if (each.vendor, each.product) == (vendor, seen.product)]
+        seen = alike[twin] if twin < len(alike) else seen
+    return hardware.identify_gpu(seen, twin)
 
 
 def _register(adapter: Any, gpu_device: Any) -> Device:
