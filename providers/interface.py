@@ -131,6 +131,10 @@ class Memory(ABC):
     def download(self, buffer: Any) -> np.ndarray:
         """Wait for the work that writes the buffer, and return a fresh C-ordered array."""
 
+    def download_all(self, buffers: Sequence[Any]) -> list[np.ndarray]:
+        """`download` for each, which a space may do in one wait."""
+        return [self.download(buffer) for buffer in buffers]
+
     def synchronize(self) -> None:  # noqa: B027 - spaces whose launches block have nothing to wait for
         """Wait for all work launched so far."""
 

@@ -75,6 +75,15 @@ def provider(name: str) -> Provider:
         return _loaded[name]
 
 
+def provider_of(device: Device) -> Provider:
+    """What compiles for a device and holds its memory: its provider, in a child process if it is isolated."""
+    if not device.isolated:
+        return provider(device.provider)
+    from trivium.providers.isolation.proxy import IsolatedProvider
+
+    return IsolatedProvider(provider(device.provider))
+
+
 def is_installed(name: str) -> bool:
     """Whether another process would get the same provider under this name."""
     with _lock:
@@ -170,6 +179,10 @@ def _describe(error: BaseException) -> str:
 
 
 def _fix(name: str) -> str:
+    if name == "onnxruntime":
+        from trivium.providers.onnxruntime.builds import repair
+
+        return repair()
     if name in _BUILT_IN:
         return f"Run: pip install --upgrade --force-reinstall {'onnx' if name == 'numpy' else name}"
     return f"Upgrade or uninstall the package that provides the plug-in {name!r}."

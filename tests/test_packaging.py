@@ -18,7 +18,7 @@ from tests.test_layout import imports
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 FOLDERS = PROJECT["tool"]["setuptools"]["package-dir"]
-OPTIONAL = {"onnxruntime_ep_webgpu"}
+OPTIONAL = {"onnxruntime_ep_webgpu", "tensorrt_libs"}
 """Packages that the source uses only if the user has them."""
 
 

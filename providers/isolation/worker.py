@@ -1,26 +1,33 @@
-"""The child process: compiles each subgraph that it is sent, runs it once, and says how that went."""
+"""The child process: it compiles and runs subgraphs, and answers questions, as its parent asks."""
 
 from __future__ import annotations
 
 import ctypes
 import faulthandler
+import importlib
+import itertools
 import logging
 import os
+import queue
 import signal
 import sys
 import threading
 import time
+import weakref
+from dataclasses import dataclass
 from typing import IO, Any
 
-import numpy as np
+import msgspec
 import psutil
 
-from trivium.graph.errors import DataError, TriviumError
-from trivium.graph.model import Model, ValueType
+from trivium.graph.errors import DeviceError, TriviumError
+from trivium.graph.model import Model
 from trivium.providers import registry
-from trivium.providers.interface import Device, Effort, HostExecutable, Settings
-from trivium.providers.isolation import channel
-from trivium.providers.refusal import RefusedValuesError
+from trivium.providers.interface import Device, Effort, HostExecutable, Launch, Memory, Provider, Settings
+from trivium.providers.isolation import channel, trials
+from trivium.providers.isolation.channel import Message, Parcel
+from trivium.providers.isolation.shared import SharedMemory
+from trivium.providers.isolation.supervisor import ERRORS
 
 logger = logging.getLogger(__name__)
 
@@ -28,21 +35,10 @@ _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 5.0
 
 
-def serve(replies: IO[bytes], parent: int) -> None:
+def serve(requests: IO[bytes], replies: IO[bytes], parent: int, address: str) -> None:
     _die_with(parent)
-    requests = sys.stdin.buffer
-    channel.send(replies, {"is": "ready"})
-    try:
-        while True:
-            request = channel.receive(requests)
-            # This timer needs no GIL, so it ends even a hung engine whose parent is gone.
-            faulthandler.dump_traceback_later(request["timeout"] + _GRACE_SECONDS, exit=True)
-            reason = _attempt(request, requests, replies)
-            faulthandler.cancel_dump_traceback_later()
-            channel.send(replies, {"is": "verdict", "reason": reason})
-    except (EOFError, BrokenPipeError):
-        # Engines' destructors can take long, or hang, and there is nothing to save.
-        os._exit(0)
+    trials.is_child = True
+    _Server(requests, replies, SharedMemory(address)).take_turns()
 
 
 def _die_with(parent: int) -> None:
@@ -61,63 +57,223 @@ def _die_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-class _ParentStore:
-    def __init__(self, requests: IO[bytes], replies: IO[bytes]) -> None:
+class _Server:
+    """Threads take turns to read. The one that reads a call makes it, which saves waking another."""
+
+    def __init__(self, requests: IO[bytes], replies: IO[bytes], shared: SharedMemory) -> None:
         self._requests, self._replies = requests, replies
+        self._reading, self._writing = threading.Lock(), threading.Lock()
+        self._spare: list[None] = []
+        """An entry for each thread that is waiting for its turn."""
+        self._calls = _Calls(self, shared)
+
+    def reply(self, number: int, verb: str, arguments: dict[str, Any], data: bytes | None = None) -> None:
+        with self._writing:
+            channel.send(
+                self._replies, Message(number, verb, arguments), None if data is None else (1, [data])
+            )
+
+    def take_turns(self) -> None:
+        try:
+            self._spare.append(None)
+            while True:
+                self._serve(self._next_call())
+        except (EOFError, BrokenPipeError):
+            # Engines' destructors can take long, or hang, and there is nothing to save.
+            os._exit(0)
+        except BaseException:
+            logger.exception("the child cannot go on")
+            os._exit(1)
+
+    def _next_call(self) -> Message:
+        with self._reading:
+            while (message := channel.receive(self._requests)).verb == "stored":
+                self._calls.stored(message)
+            for verb, arguments in message.ahead:
+                getattr(self._calls, verb)(Message(0, verb, arguments))
+            self._spare.pop()
+            if not self._spare:
+                threading.Thread(target=self.take_turns, daemon=True).start()
+        return message
+
+    def _serve(self, message: Message) -> None:
+        answer = self._answer(message)
+        self._spare.append(None)
+        self.reply(message.number, *answer)
+
+    def _answer(self, message: Message) -> tuple[str, dict[str, Any]]:
+        try:
+            return "result", {"value": getattr(self._calls, message.verb)(message)}
+        except Exception as error:  # It is raised again in the parent.
+            if not isinstance(error, ERRORS):
+                logger.debug("a provider let an exception out", exc_info=True)
+                error = DeviceError(f"the provider raised {type(error).__name__}: {error}")
+            kind = next(index for index, each in enumerate(ERRORS) if isinstance(error, each))
+            lost = isinstance(error, DeviceError) and not self._calls.are_devices_well()
+            return "error", {"kind": kind, "text": str(error), "lost": lost}
+
+
+@dataclass
+class _Buffer:
+    memory: Memory
+    buffer: Any
+    failure: Exception | None = None
+    """Why the latest upload failed. Nobody waits for an upload, so whoever reads the buffer gets this."""
+
+    def readable(self) -> Any:
+        if self.failure is not None:
+            raise self.failure
+        return self.buffer
+
+
+@dataclass
+class _Launch:
+    launch: Launch
+    inputs: list[_Buffer]
+    outputs: list[_Buffer]
+
+
+class _ParentStore:
+    def __init__(self, server: _Server, number: int) -> None:
+        self._server, self._number = server, number
+        self.answers: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
 
     def get(self, kind: str, key: str) -> bytes | None:
-        channel.send(self._replies, {"is": "get", "kind": kind, "key": key})
-        return channel.receive_bytes(self._requests) if channel.receive(self._requests)["found"] else None
+        self._server.reply(self._number, "get", {"kind": kind, "key": key})
+        return self.answers.get()
 
     def put(self, kind: str, key: str, data: bytes) -> None:
-        channel.send(self._replies, {"is": "put", "kind": kind, "key": key}, data)
+        self._server.reply(self._number, "put", {"kind": kind, "key": key}, data)
 
 
-def _attempt(request: dict[str, Any], requests: IO[bytes], replies: IO[bytes]) -> str | None:
-    model = channel.receive_model(requests, request["model"])
-    store = _ParentStore(requests, replies) if request["store"] else None
-    try:
-        _compile_and_run(
-            channel.restore_device(request["device"]),
-            model,
-            channel.restore_settings(request["settings"]),
-            Effort(request["tuning_seconds"], store, request["key"]),
-        )
-    except TriviumError as error:
-        return str(error)
-    except Exception as error:
-        return f"the provider raised {type(error).__name__}: {error}"
-    return None
+class _Calls:
+    """One method for each verb. What the parent holds a handle to stays in `_objects` until it is dropped."""
 
+    def __init__(self, server: _Server, shared: SharedMemory) -> None:
+        self._server, self._shared = server, shared
+        self._objects: dict[int, Any] = {}
+        self._handles = itertools.count(1)
+        self._stores: weakref.WeakValueDictionary[int, _ParentStore] = weakref.WeakValueDictionary()
+        self._opened: set[Device] = set()
 
-def _compile_and_run(device: Device, model: Model, settings: Settings, effort: Effort) -> None:
-    # A provider may open its devices while it lists them, as it has in the parent.
-    registry.discover(device.emulated, (device.provider,))
-    provider = registry.provider(device.provider)
-    executable = provider.compile(device, model, settings, effort)
-    types = [model.types[name] for name in model.inputs]
-    if any(value.dtype is None or value.shape is None for value in types):
-        return
-    inputs = [_made_up(value) for value in types]
-    try:
-        if isinstance(executable, HostExecutable):
-            executable.run(inputs)
-            return
+    def are_devices_well(self) -> bool:
+        """Tells a lack of memory from a loss, after which only a new process can open the device."""
+        return all(trials.is_well(device) for device in tuple(self._opened))
+
+    def confirm(self, message: Message) -> None:
+        """Its reply shows that the notices ahead of it are carried out."""
+
+    def drop(self, message: Message) -> None:
+        del self._objects[message.arguments["handle"]]
+
+    def stored(self, message: Message) -> None:
+        self._stores[message.number].answers.put(next(map(bytes, message.payloads), None))
+
+    def ask(self, message: Message) -> Any:
+        module, _, name = message.arguments["function"].partition(":")
+        models = [_model(message)] if "model" in message.arguments else []
+        return getattr(importlib.import_module(module), name)(_device(message), *models)
+
+    def trial(self, message: Message) -> None:
+        # This timer needs no GIL, so it ends even a hung engine whose parent is gone.
+        faulthandler.dump_traceback_later(message.arguments["seconds"] + _GRACE_SECONDS, exit=True)
+        try:
+            device = self._open(message)[1]
+            trials.compile_and_run(device, _model(message), _settings(message), self._effort(message))
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+    def compile(self, message: Message) -> tuple[int, bool]:
+        provider, device = self._open(message)
+        executable = provider.compile(device, _model(message), _settings(message), self._effort(message))
+        return self._keep(executable), isinstance(executable, HostExecutable)
+
+    def remember(self, message: Message) -> None:
+        self._object(message).remember(self._store(message), message.arguments["key"])
+
+    def time_operations(self, message: Message) -> dict[str, float] | None:
+        provider, device = self._open(message)
+        inputs = self._parcel(message).get(message.arguments["inputs"], copy=False)
+        seconds = provider.time_operations(device, _model(message), _settings(message), inputs)
+        return None if seconds is None else {name: float(each) for name, each in seconds.items()}
+
+    def run(self, message: Message) -> Any:
+        parcel = self._parcel(message)
+        return parcel.put(self._object(message).run(parcel.get(message.arguments["inputs"], copy=False)))
+
+    def allocate(self, message: Message) -> int:
+        provider, device = self._open(message)
         memory = provider.memory(device)
-        sources = [memory.allocate(value) for value in types]
-        results = [memory.allocate(model.types[name]) for name in model.outputs]
-        for array, buffer in zip(inputs, sources, strict=True):
-            memory.upload(array, buffer)
-        executable.bind(sources, results)()
-        for buffer in results:
-            memory.download(buffer)
-    except (DataError, RefusedValuesError) as error:
-        logger.debug(
-            "the made-up inputs do not suit the subgraph, which is no fault of the device: %s", error
+        return self._keep(_Buffer(memory, memory.allocate(channel.restore_type(message.arguments["type"]))))
+
+    def upload(self, message: Message) -> None:
+        target: _Buffer = self._object(message)
+        try:
+            (array,) = self._parcel(message).get(message.arguments["inputs"], copy=False)
+            target.memory.upload(array, target.buffer)
+            target.failure = None
+        except (TriviumError, MemoryError) as error:
+            target.failure = error
+
+    def download(self, message: Message) -> Any:
+        sources: list[_Buffer] = [self._objects[handle] for handle in message.arguments["buffers"]]
+        return self._parcel(message).put(sources[0].memory.download_all([x.readable() for x in sources]))
+
+    def synchronize(self, message: Message) -> None:
+        provider, device = self._open(message)
+        provider.memory(device).synchronize()
+
+    def bind(self, message: Message) -> int:
+        inputs, outputs = (
+            [self._objects[x] for x in message.arguments[key]] for key in ("inputs", "outputs")
         )
+        launch = self._object(message).bind([x.buffer for x in inputs], [x.buffer for x in outputs])
+        return self._keep(_Launch(launch, inputs, outputs))
+
+    def launch(self, message: Message) -> Any:
+        """Also downloads whichever buffers the message names."""
+        bound: _Launch = self._object(message)
+        for each in bound.inputs:
+            each.readable()
+        bound.launch()
+        for each in bound.outputs:
+            each.failure = None
+        return self.download(message) if "buffers" in message.arguments else None
+
+    def _keep(self, value: Any) -> int:
+        handle = next(self._handles)
+        self._objects[handle] = value
+        return handle
+
+    def _object(self, message: Message) -> Any:
+        return self._objects[message.arguments["handle"]]
+
+    def _parcel(self, message: Message) -> Parcel:
+        return Parcel(self._shared.view(message.arguments["region"]), message.arguments["used"])
+
+    def _open(self, message: Message) -> tuple[Provider, Device]:
+        device = _device(message)
+        # A provider may open its devices while it lists them, as it has in the parent.
+        registry.discover(device.emulated, (device.provider,))
+        self._opened.add(device)
+        return registry.provider(device.provider), device
+
+    def _store(self, message: Message) -> _ParentStore:
+        store = self._stores[message.number] = _ParentStore(self._server, message.number)
+        return store
+
+    def _effort(self, message: Message) -> Effort:
+        tuning_seconds, has_store, key = message.arguments["effort"]
+        return Effort(tuning_seconds, self._store(message) if has_store else None, key)
 
 
-def _made_up(value: ValueType) -> np.ndarray:
-    """Ones, since zeros may be divided by."""
-    shape = [size if isinstance(size, int) else 1 for size in value.shape or ()]
-    return np.full(shape, "1", object) if value.dtype == object else np.ones(shape, value.dtype)
+def _device(message: Message) -> Device:
+    return msgspec.convert(message.arguments["device"], Device)
+
+
+def _settings(message: Message) -> Settings:
+    return msgspec.convert(message.arguments["settings"], Settings)
+
+
+def _model(message: Message) -> Model:
+    return channel.restore_model(message.arguments["model"], message.payloads)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from trivium.providers.interface import Device, Effort, HostExecutable, Missing, Provider, Settings
+from trivium.providers.interface import HOST, Device, Effort, Executable, Memory, Missing, Provider, Settings
 from trivium.providers.onnxruntime import engine
 from trivium.providers.processor import processor_name
 
@@ -18,7 +18,8 @@ class OnnxruntimeProvider(Provider):
     name = "onnxruntime"
 
     def devices(self, emulate: bool) -> Sequence[Device | Missing]:
-        from trivium.providers.onnxruntime.accelerators import find_accelerators
+        from trivium.providers.onnxruntime import builds
+        from trivium.providers.onnxruntime.accelerators.discovery import find_accelerators
 
         cpu = Device(
             engine.CPU,
@@ -28,20 +29,27 @@ class OnnxruntimeProvider(Provider):
             role="reference",
             engine_version=engine.load().__version__,
         )
-        return (cpu, *find_accelerators(emulate))
+        return (cpu, *find_accelerators(emulate), *builds.clashes())
 
     def support(self, device: Device, model: Model) -> Mapping[str, str]:
         from trivium.providers.onnxruntime.support import refusals
 
         return refusals(device, model)
 
-    def compile(self, device: Device, model: Model, settings: Settings, effort: Effort) -> HostExecutable:
+    def compile(self, device: Device, model: Model, settings: Settings, effort: Effort) -> Executable:
         from trivium.providers.onnxruntime.execution import compile_model
         from trivium.providers.shortcutting import compile_with
 
         if device.id != engine.CPU:
-            return compile_model(device, model, settings)
+            from trivium.providers.onnxruntime.accelerators.compiler import compile_accelerated
+
+            return compile_accelerated(device, model, settings, effort)
         return compile_with(lambda part, own, _: compile_model(device, part, own), model, settings, effort)
+
+    def memory(self, device: Device) -> Memory:
+        from trivium.providers.onnxruntime.accelerators.resident import ValueMemory
+
+        return super().memory(device) if device.space == HOST else ValueMemory(device)
 
     def variants(self, device: Device, model: Model) -> Sequence[Settings]:
         from trivium.providers.shortcutting import applicable

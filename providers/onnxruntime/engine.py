@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from trivium.graph.errors import DataError, DeviceError, TriviumError, UnsupportedError
+from trivium.providers.refusal import RefusedValuesError
 
 CPU = "onnxruntime:cpu"
 
@@ -17,7 +18,10 @@ RUN_OPTIONS: ContextVar[Any] = ContextVar("run_options", default=None)
 
 _DEVICE_FAULT = re.compile(
     r"bad_alloc|bad allocation|failed to allocate|out of memory|device.{0,12}(lost|removed|hung)"
-    r"|(CUDA|CUDNN|CUBLAS|HIP) failure|DXGI_ERROR",
+    r"|is smaller than requested bytes"  # An arena has reached its limit.
+    r"|(CUDA|CUDNN|CUBLAS|HIP) (failure|error)|cudaError|execution context enqueue failed"
+    r"|DXGI_ERROR|\b(887A000[567]|8007000E)\b"  # DirectML gives a removed device or no memory by number.
+    r"|Error executing model|QNN graph execute error|NPU crashed",
     re.IGNORECASE,
 )
 _PREAMBLE = re.compile(
@@ -48,8 +52,15 @@ def complaint(error: BaseException) -> str:
 
 def translate(error: Exception, device: str, *, running: bool) -> TriviumError:
     kind, text = type(error).__name__, complaint(error)
-    if isinstance(error, MemoryError) or kind in ("EPFail", "DeviceReset") or _DEVICE_FAULT.search(text):
+    if (
+        isinstance(error, MemoryError)
+        or kind in ("EPFail", "DeviceReset")
+        or _DEVICE_FAULT.search(str(error))
+    ):
         return DeviceError(f"{device} failed: {text}. Free some memory, or use another device.")
+    if running and device != CPU:
+        # A vendor's kernel may fail for causes of its own, so the reference has to judge the values.
+        return RefusedValuesError(f"{device} failed on this request: {text}. Allow the CPU too.")
     if running and kind != "NotImplemented":
         return DataError(f"{device} rejects the values it was given: {text}. Check the inputs.")
     return UnsupportedError(

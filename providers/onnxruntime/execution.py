@@ -18,25 +18,21 @@ from trivium.providers.interface import Device, HostExecutable, Settings
 from trivium.providers.onnxruntime import engine
 from trivium.providers.onnxruntime.options import as_requested, session_options, unwanted_rewrites
 from trivium.providers.onnxruntime.session import open_session
-from trivium.providers.onnxruntime.turns import Turn, turn_for
 
 
 def compile_model(device: Device, model: Model, settings: Settings) -> HostExecutable:
-    if device.id == engine.CPU:
-        return _compile(device, model, settings)
-    turn = turn_for(device)
-    with turn:
-        return _OneAtATime(_compile(device, model, settings), turn)
-
-
-def _compile(device: Device, model: Model, settings: Settings) -> HostExecutable:
     settings = as_requested(settings, model.session_options)
     options = session_options(device, settings)
     bridged = with_bridged_outputs(model)
     try:
-        session = open_session(device, bridged, options, unwanted_rewrites(settings))
+        session = open_session(bridged, options, unwanted_rewrites(settings))
     except Exception as error:
         raise engine.translate(error, device.id, running=False) from error
+    return host_executable(device, model, bridged, session)
+
+
+def host_executable(device: Device, model: Model, bridged: Model, session: Any) -> HostExecutable:
+    """`session` was opened on `bridged`, which is `with_bridged_outputs(model)`."""
     executable = wrap_session(device, bridged, session)
     return executable if bridged is model else _Narrowing(executable, model)
 
@@ -100,7 +96,9 @@ class _RawExecutable(_Executable):
                 return self._run(
                     self._outputs, {name: _feed(x) for name, x in pairs}, engine.RUN_OPTIONS.get()
                 )
-            values = self._session.run_with_ort_values(self._outputs, {name: _value(x) for name, x in pairs})
+            values = self._session.run_with_ort_values(
+                self._outputs, {name: to_value(x) for name, x in pairs}
+            )
             return [
                 to_array(value) if name in self._raw_outputs else value.numpy().copy()
                 for name, value in zip(self._outputs, values, strict=True)
@@ -121,25 +119,11 @@ class _Narrowing(HostExecutable):
         return [output.astype(value.dtype) if lacks_bridge(value) else output for output, value in pairs]
 
 
-class _OneAtATime(HostExecutable):
-    """DirectML and WebGPU, among others, do not allow two runs of a session at once."""
-
-    def __init__(self, executable: HostExecutable, turn: Turn) -> None:
-        self._holder, self._turn = [executable], turn
-
-    def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        with self._turn:
-            return self._holder[0].run(inputs)
-
-    def __del__(self) -> None:
-        self._turn.discard(self._holder)
-
-
 def _feed(value: Any) -> Any:
-    return _value(value) if isinstance(value, np.ndarray) and lacks_bridge(ValueType.of(value)) else value
+    return to_value(value) if isinstance(value, np.ndarray) and lacks_bridge(ValueType.of(value)) else value
 
 
-def _value(array: np.ndarray) -> Any:
+def to_value(array: np.ndarray) -> Any:
     element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
     value = engine.load().OrtValue.ortvalue_from_shape_and_type(list(array.shape), element_type)
     if array.size:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -13,12 +12,11 @@ import numpy as np
 from trivium.graph.model import Model
 from trivium.graph.weights import releasing_pages
 from trivium.providers import handover
-from trivium.providers.interface import Device
-from trivium.providers.native_output import captured_stderr
 from trivium.providers.onnxruntime import engine
 from trivium.providers.onnxruntime.options import AS_WRITTEN
 
-_OLDEST_ENGINE_OPSETS = {"": 28, "ai.onnx.ml": 5}
+_CPU = ("CPUExecutionProvider",)
+_OLDEST_ENGINE_OPSETS = {"": 25, "ai.onnx.ml": 5}
 
 PROBE = dataclasses.replace(AS_WRITTEN, threads=1)
 """The cheapest way to learn whether a model loads."""
@@ -33,7 +31,7 @@ def opset_limits(model: Model) -> Mapping[str, int]:
 
 @cache
 def _engine_opsets() -> Mapping[str, int]:
-    schemas = engine.load().capi._pybind_state.get_all_operator_schema()
+    schemas = engine.load().capi.onnxruntime_pybind11_state.get_all_operator_schema()
     return {
         domain: max(schema.since_version for schema in schemas if schema.domain == domain)
         for domain in _OLDEST_ENGINE_OPSETS
@@ -41,12 +39,9 @@ def _engine_opsets() -> Mapping[str, int]:
 
 
 def open_session(
-    device: Device, model: Model, options: Any, unwanted: Sequence[str] = (), *, cpu_fallback: bool = False
+    model: Model, options: Any, unwanted: Sequence[str] = (), providers: Sequence[Any] | None = _CPU
 ) -> Any:
-    """A session that has its own copy of the weights. Raises the engine's exceptions.
-
-    Open, run and free it only while holding `turn_for(device)`.
-    """
+    """A session that has its own copy of the weights. Raises the engine's exceptions."""
     files: dict[str, np.ndarray] = {}
 
     def locate(data: np.ndarray) -> tuple[str, int]:
@@ -60,23 +55,12 @@ def open_session(
         options.add_external_initializers_from_files_in_memory(
             list(files), buffers, [buffer.nbytes for buffer in buffers]
         )
-    providers: list[Any] | None = ["CPUExecutionProvider"]
-    if device.id != engine.CPU:
-        from trivium.providers.onnxruntime.accelerators import attach
-
-        providers = attach(device, options)
-        if not cpu_fallback:
-            options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     # It drops an Expand that shrinks an axis from 1 to 0, as if that changed nothing.
     has_empty = any(0 in (type.shape or ()) for type in model.types.values())
     disabled = [*unwanted, *["ExpandElimination"] * has_empty]
     create = engine.session_class()
-    # Dawn prints warnings about a software adapter's limits.
-    with releasing_pages(model), captured_stderr() if device.emulated else nullcontext():
+    with releasing_pages(model):
         session = create(serialized, options, providers, enable_fallback=False, disabled_optimizers=disabled)
-    wanted = dict(device.capabilities).get("execution_provider")
-    if wanted is not None and wanted not in session.get_providers():
-        raise RuntimeError(f"{wanted} did not start; its libraries or its driver may be missing")
     # The wrapper keeps the protobuf for a fallback that is switched off.
     session._model_bytes = None
     return session

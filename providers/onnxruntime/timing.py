@@ -65,7 +65,7 @@ def _profile(
     options.optimized_model_filepath = str(folder / "optimized.onnx")
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
     try:
-        session = open_session(device, model, options, unwanted_rewrites(settings))
+        session = open_session(model, options, unwanted_rewrites(settings))
     except TriviumError:
         raise
     except Exception as error:

@@ -8,6 +8,7 @@ from functools import cache
 from trivium.graph.model import Model, Operation
 from trivium.providers.handover import without_weights
 from trivium.providers.interface import HOST, Device
+from trivium.providers.isolation import ask
 from trivium.providers.openvino import engine, operators
 from trivium.providers.openvino.compiler import convert, disagreement
 from trivium.providers.openvino.integers import IntegerBounds
@@ -38,8 +39,13 @@ def refusals(device: Device, model: Model) -> dict[str, str]:
         and not device.emulated
         and engine.target(device) in engine.core().available_devices
     ):
-        refused |= _plugin_prober(engine.target(device)).refusals(model, _remaining(model, refused))
+        # The plug-in answers with the driver's compiler, which can abort.
+        refused |= ask(_plugin_refusals, device, isolate(model, _remaining(model, refused)))
     return refused
+
+
+def _plugin_refusals(device: Device, model: Model) -> dict[str, str]:
+    return _plugin_prober(engine.target(device)).refusals(model, model.operations)
 
 
 def _remaining(model: Model, refused: dict[str, str]) -> list[Operation]:

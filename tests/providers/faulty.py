@@ -1,13 +1,16 @@
 """A made-up provider, loaded by entry point, that fails in the way its device's name says."""
 
+import copy
 import ctypes
 import os
 import sys
+import time
 from pathlib import Path
 
-from trivium.graph.errors import UnsupportedError
+from trivium.graph.errors import DeviceError, UnsupportedError
 from trivium.providers.interface import Device, HostExecutable
 from trivium.providers.numpy import NumpyProvider
+from trivium.providers.refusal import RefusedValuesError
 
 
 class FaultyProvider(NumpyProvider):
@@ -19,7 +22,14 @@ class FaultyProvider(NumpyProvider):
     def compile(self, device, model, settings, effort):
         print("a driver's chatter on standard output", flush=True)
         Path(os.environ["FAULTY_PID_FILE"]).write_text(str(os.getpid()))
-        match device.name:
+        # Only a lost device fails on the smallest model too, which has no weights.
+        match device.name if model.constants or model.custom_operators or "lost" in device.name else "":
+            case "lost":
+                os.abort()
+            case "out of memory":
+                raise DeviceError("it ran out of memory")
+            case "by value":
+                return ByValue()
             case "abort":
                 print("the compiler's last words", file=sys.stderr, flush=True)
                 os.abort()
@@ -42,7 +52,32 @@ class FaultyProvider(NumpyProvider):
                 )
             case "shader":
                 raise UnsupportedError(" ".join(x.wgsl for x in model.custom_operators.values()))
+        if Lost.is_so:
+            raise DeviceError("it is still lost")
         return super().compile(device, model, settings, effort)
+
+
+class Lost:
+    is_so = False
+
+
+class ByValue(HostExecutable):
+    """Gives its inputs back, unless the first is the name of a fault."""
+
+    def run(self, inputs):
+        match inputs[0] if isinstance(inputs[0], str) else "":
+            case "abort":
+                os.abort()
+            case "hang":
+                time.sleep(100)
+            case "refuse":
+                raise RefusedValuesError("not these")
+            case "out of memory":
+                raise DeviceError("it ran out of memory")
+            case "lose":
+                Lost.is_so = True
+                raise DeviceError("it was reset")
+        return copy.deepcopy(inputs)
 
 
 class Aborting(HostExecutable):

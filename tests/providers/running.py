@@ -34,8 +34,8 @@ def normal(*shape, seed=0):
 def find(identifier):
     """A device and its provider."""
     name = identifier.partition(":")[0]
-    devices = registry.discover(identifier.endswith(("npu", "webgpu")), [name]).devices
-    return next(device for device in devices if device.id == identifier), registry.provider(name)
+    found = registry.discover(identifier.endswith(("npu", "webgpu", "qnn")), [name])
+    return next(x for x in (*found.devices, *found.on_request) if x.id == identifier), registry.provider(name)
 
 
 def refusals(identifier, model):
@@ -48,7 +48,11 @@ def prepare(identifier, model, settings=None, effort=None):
     """A function from input arrays to the list of outputs. Raises if the device refuses an operation."""
     if refused := refusals(identifier, model):
         raise UnsupportedError(str(refused))
-    device, provider = find(identifier)
+    return compiled(find(identifier)[0], model, settings, effort)
+
+
+def compiled(device, model, settings=None, effort=None):
+    provider = registry.provider_of(device)
     executable = provider.compile(device, model, settings or Settings(), effort or Effort())
     if device.space == HOST:
         return lambda *inputs: executable.run(inputs)

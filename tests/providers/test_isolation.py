@@ -1,39 +1,35 @@
 """Trial compiles: a crash or hang costs one candidate, and no child outlives its use."""
 
+import os
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from tests.providers.running import ROOT, DictionaryStore, find, install, normal, parse, start_python
+from tests.providers.running import DictionaryStore, find, normal, parse, start_python
 from trivium.graph.custom import CustomOperator
-from trivium.providers import registry
+from trivium.graph.errors import DeviceError, UnsupportedError
 from trivium.providers.interface import Device, Effort, Settings
-from trivium.providers.isolation import shutdown, supervisor, trial_compile
+from trivium.providers.isolation import ask, shutdown, supervisor, trials
+from trivium.providers.isolation.trials import trial_compile
 
 MODEL = parse("(float[n, 32] x) => (y) { y = MatMul(x, w) }", w=normal(32, 32))
 
 
-@pytest.fixture
-def pid_file(tmp_path, monkeypatch):
-    """Installs the faulty provider, which writes the id of the process that compiles to this file."""
-    install(tmp_path, faulty="tests.providers.faulty:FaultyProvider")
-    monkeypatch.syspath_prepend(ROOT)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("FAULTY_PID_FILE", str(tmp_path / "pid"))
-    shutdown()
-    registry._plug_ins.cache_clear()
-    yield tmp_path / "pid"
-    shutdown()
-    registry._plug_ins.cache_clear()
+def faulty(fault, **fields):
+    return Device("faulty:0", "gpu", "faulty", fault, **fields)
 
 
-def trial(fault, model=MODEL, effort=None, timeout=60):
-    return trial_compile(
-        Device("faulty:0", "gpu", "faulty", fault), model, Settings(), effort or Effort(), timeout
-    )
+def failure(fault, model=MODEL, effort=None, timeout=60, **options):
+    return trial_compile(faulty(fault), model, Settings(), effort or Effort(), seconds=timeout, **options)
+
+
+def trial(*arguments, **options):
+    found = failure(*arguments, **options)
+    return found and found.reason
 
 
 def eventually(condition):
@@ -51,18 +47,64 @@ def is_gone(pid_file):
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"), [("abort", "last words"), ("abort in run", "crashed"), ("refuse", "it is too large")]
+    ("fault", "reason", "lost", "passes"),
+    [
+        ("abort", "last words", False, True),
+        ("abort in run", "crashed", False, True),
+        ("refuse", "it is too large", False, False),
+        ("lost", "crashed", True, True),
+        ("out of memory", "out of memory", True, True),
+    ],
 )
-def test_a_failure_is_a_reason(pid_file, fault, reason):
-    assert reason in trial(fault)
-    assert is_gone(pid_file)
+def test_a_failure_is_a_reason_and_says_whether_it_may_pass(pid_file, fault, reason, lost, passes):
+    found = failure(fault)
+    assert reason in found.reason and (found.lost, found.retry_at is not None) == (lost, passes)
 
 
 def test_a_hang_is_cut_short_and_the_next_trial_is_unharmed(pid_file):
     assert trial("none") is None
-    assert trial("hang", timeout=0.3) == "the trial compile did not finish in 0.3 s"
-    assert is_gone(pid_file)
+    first = psutil.Process(int(pid_file.read_text()))
+    assert trial("hang", timeout=0.5) == "the trial compile did not finish in 0.5 s"
+    assert not first.is_running()
     assert trial("none") is None
+
+
+def test_only_success_and_refusal_are_remembered_for_good(monkeypatch):
+    outcomes, now, store = [], [0.0], DictionaryStore()
+
+    def scripted(device, model, *_):
+        if model.constants and (error := outcomes.pop()):
+            raise error
+
+    def is_tried(outcome, key="subgraph"):
+        outcomes[:] = [outcome]
+        trial_compile(find("openvino:npu")[0], MODEL, Settings(), Effort(0, store), verdict_key=key)
+        return not outcomes
+
+    monkeypatch.setattr(trials, "_trial", scripted)
+    monkeypatch.setattr(trials, "time", SimpleNamespace(time=lambda: now[0]))
+    crash = supervisor.ChildEnded("it", "crashed")
+    assert [is_tried(DeviceError("reset")) for _ in range(3)] == [True] * 3
+    assert [is_tried(crash) for _ in range(3)] == [True, True, False]
+    now[0] += 61
+    assert [is_tried(crash), is_tried(None)] == [True, False]
+    now[0] += 601
+    assert is_tried(None) and is_tried(UnsupportedError("no"), "other")
+    now[0] += 1e9
+    assert not is_tried(crash) and not is_tried(None, "other")
+
+
+def where_and_what(device, model):
+    if device.name == "abort":
+        os.abort()
+    return [os.getpid(), model.operations[0].op_type]
+
+
+def test_a_question_is_answered_in_a_child_whose_crash_is_an_error(pid_file):
+    pid, operator = ask(where_and_what, faulty("none"), MODEL)
+    assert pid != os.getpid() and operator == "MatMul"
+    with pytest.raises(DeviceError, match="faulty:0 crashed"):
+        ask(where_and_what, faulty("abort"), MODEL)
 
 
 def test_one_worker_serves_many_trials_and_fills_the_store(pid_file):
@@ -99,7 +141,7 @@ def test_shaders_made_by_functions_reach_the_worker(pid_file):
 def test_the_npu_passes_even_where_made_up_inputs_do_not_suit():
     model = parse("(int64[1] i) => (y) { y = Gather(w, i) }", w=normal(1, 4))
     store = DictionaryStore()
-    assert trial_compile(find("openvino:npu")[0], model, Settings(), Effort(0, store, "key"), 60) is None
+    assert trial_compile(find("openvino:npu")[0], model, Settings(), Effort(0, store, "key")) is None
     assert len(store.entries) == 1
     shutdown()
 

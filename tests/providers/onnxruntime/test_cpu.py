@@ -73,7 +73,7 @@ def test_the_optimised_graph_is_that_of_a_plain_session(tmp_path):
     model, (device, _) = load(mobilenet_v2(size=32, width=0.5)), find(REFERENCE)
     ours, plain = session_options(device, Settings()), session_options(device, Settings())
     ours.optimized_model_filepath, plain.optimized_model_filepath = str(tmp_path / "a"), str(tmp_path / "b")
-    open_session(device, model, ours)
+    open_session(model, ours)
     onnxruntime.InferenceSession(to_proto(model).SerializeToString(), plain, ["CPUExecutionProvider"])
     first, second = (
         [(node.domain, node.op_type) for node in onnx.load(tmp_path / name).graph.node] for name in "ab"

@@ -1,0 +1,1 @@
+"""onnxruntime's execution providers other than the CPU's: CUDA, TensorRT, DirectML, Core ML, QNN and more."""

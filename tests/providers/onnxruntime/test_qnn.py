@@ -1,0 +1,74 @@
+"""Qualcomm's NPU: its real compiler and its float16 arithmetic, on its simulator."""
+
+import io
+import os
+import platform
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+
+from tests.providers.running import REFERENCE, DictionaryStore, error, find, normal, parse, prepare, refusals
+from trivium.providers import registry
+from trivium.providers.interface import Effort, Settings
+from trivium.providers.isolation.trials import trial_compile
+from trivium.providers.onnxruntime.accelerators import opening
+
+QNN = "onnxruntime:qnn"
+CONVOLUTION = "(float[1, 8, 6, 6] x) => (y) { c = Conv<pads = [1, 1, 1, 1]>(x, w) y = Relu(c) }"
+
+pytestmark = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the simulator is for x86-64 Linux"
+)
+
+
+@pytest.fixture(autouse=True)
+def _simulator():
+    if not any(device.id == QNN for device in registry.discover(True, ["onnxruntime"]).on_request):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs onnxruntime-qnn")
+
+
+def test_it_is_an_emulated_npu_that_is_never_offered_unasked():
+    device, _ = find(QNN)
+    assert (device.kind, device.emulated, device.precisions) == ("npu", True, ("f16",))
+    assert device not in registry.discover(True, ["onnxruntime"]).devices
+    assert not registry.discover(False, ["onnxruntime"]).on_request
+
+
+def test_it_computes_in_float16():
+    model, x = parse(CONVOLUTION, w=normal(8, 8, 3, 3)), normal(1, 8, 6, 6)
+    assert 1e-5 < error(prepare(QNN, model)(x)[0], prepare(REFERENCE, model)(x)[0]) < 1e-2
+    square = prepare(QNN, parse("(float[2] x) => (y) { y = Mul(x, x) }"))(np.float32([3, 1000]))[0]
+    assert square[0] == pytest.approx(9, 1e-3) and square[1] != pytest.approx(1e6, 0.1)
+
+
+def test_it_refuses_what_its_compiler_lacks_and_open_shapes():
+    model = parse("(float[3, 3] x) => (y) { r = Relu(x) d = Det(r) y = Sigmoid(d) }")
+    assert refusals(QNN, model) == {"Det": "onnxruntime:qnn leaves this Det to the CPU"}
+    assert "needs static shapes" in refusals(QNN, parse("(float[n] x) => (y) { y = Relu(x) }"))["Relu"]
+
+
+def test_a_trials_compile_is_loaded_and_not_repeated(monkeypatch):
+    store, x = DictionaryStore(), normal(1, 8, 6, 6)
+    models = {key: parse(CONVOLUTION, w=normal(8, 8, 3, 3, seed=seed)) for seed, key in enumerate("ab")}
+    for key, model in models.items():
+        assert trial_compile(find(QNN)[0], model, Settings(), Effort(0, store, key)) is None
+    stored = dict(store.entries)
+    with monkeypatch.context() as patch:
+        patch.setattr(opening, "open_session", lambda *_: pytest.fail("it compiled again"))
+        runs = {key: prepare(QNN, model, effort=Effort(0, store, key)) for key, model in models.items()}
+    for key, model in models.items():
+        assert error(runs[key](x)[0], prepare(REFERENCE, model)(x)[0]) < 1e-2
+    assert len(stored) == 2 and all(store.entries[name] is data for name, data in stored.items())
+
+
+def test_a_stored_compile_that_does_not_load_is_made_again():
+    store, model, x = DictionaryStore(), parse(CONVOLUTION, w=normal(8, 8, 3, 3)), normal(1, 8, 6, 6)
+    expected = prepare(QNN, model, effort=Effort(0, store, "key"))(x)
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as files:
+        files.writestr("context.onnx", b"from another toolchain")
+    store.entries = dict.fromkeys(store.entries, archive.getvalue())
+    np.testing.assert_equal(prepare(QNN, model, effort=Effort(0, store, "key"))(x), expected)
+    assert archive.getvalue() not in store.entries.values()
