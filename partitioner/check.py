@@ -114,13 +114,14 @@ def _check_transfers(problem: Problem, plan: Plan) -> None:
 
 def _check_memory(problem: Problem, tasks: Mapping[str, Task], plan: Plan) -> None:
     devices = {device.id: device for device in problem.devices}
-    held: dict[tuple[str, str, int], list[tuple[str, Task]]] = {}
+    held: dict[tuple[str, int | None], list[tuple[str, Task]]] = {}
     for subgraph in plan.subgraphs:
         device = devices[subgraph.device.id]
         if device.memory is not None:
-            placed = held.setdefault((device.space, device.hardware, device.memory), [])
+            placed = held.setdefault(device.memory_pool, [])
             placed.extend((device.id, tasks[name]) for name in subgraph.operations)
-    for (_, _, limit), placed in held.items():
+    for (_, limit), placed in held.items():
+        assert limit is not None
         copies = {(device, name) for device, task in placed for name in task.weights}
         weights = sum(problem.nbytes.get(name, 0) for _, name in copies)
         tensors = max(

@@ -36,10 +36,10 @@ class Memory:
     def __init__(self, units: Units) -> None:
         self.units = units
         self.nbytes = nbytes = units.problem.nbytes
-        shared: dict[tuple[str, str, int], list[int]] = {}
+        shared: dict[tuple[str, int | None], list[int]] = {}
         for index, device in enumerate(units.problem.devices):
             if device.memory is not None:
-                shared.setdefault((device.space, device.hardware, device.memory), []).append(index)
+                shared.setdefault(device.memory_pool, []).append(index)
         self.weights: list[tuple[str, ...]] = []
         self.working: list[int] = []
         for tasks in units.tasks if shared else ():
@@ -49,7 +49,8 @@ class Memory:
         room = max(self.working, default=0)
         self.pools: list[Pool] = []
         self.pool_of = [-1] * len(units.ids)
-        for (_, _, limit), devices in shared.items():
+        for (_, limit), devices in shared.items():
+            assert limit is not None
             most = sum(nbytes.get(name, 0) * min(count, len(devices)) for name, count in self.users.items())
             if most + room > limit:
                 for device in devices:

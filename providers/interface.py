@@ -54,6 +54,11 @@ class Device:
     """It runs in a child process. The context sets this; a provider never sees it set."""
 
     @property
+    def memory_pool(self) -> tuple[str, int | None]:
+        """Equal for devices that draw on the same `memory`, as two engines on one card do."""
+        return self.space if self.hardware == "cpu" else self.hardware, self.memory
+
+    @property
     def takes_open_shapes(self) -> bool:
         return self.space == HOST if self.shapes is None else self.shapes == "open"
 

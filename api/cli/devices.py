@@ -17,20 +17,19 @@ _ROLES = {"engine": "", "reference": "the reference", "last-resort": "the last r
 def devices(output: Output, emulate: Emulate = False) -> None:
     """List this machine's devices, and how to get those that are missing."""
     found = registry.discover(ContextFlags(emulate=emulate).create()._inventory.options.emulate)
-    machine = Machine.current()
-    output.section("Devices", [str(machine), *device_table(found.devices)])
+    machine, present = Machine.current(), (*found.devices, *found.on_request)
+    output.section("Devices", [str(machine), *device_table(present)])
     if found.missing:
         output.write()
         output.section("Missing", missing_lines(found.missing))
     described = [
-        {key: value for key, value in vars(device).items() if key != "capabilities"}
-        for device in found.devices
+        {key: value for key, value in vars(device).items() if key != "capabilities"} for device in present
     ]
     output.document({"machine": machine, "devices": described, "missing": found.missing})
 
 
 def device_table(found: Sequence[Device]) -> list[str]:
-    header = "device", "kind", "computes in", "memory", "version", "role", "name"
+    header = "device", "kind", "computes in", "memory", "version", "role", "hardware", "name"
     rows = [
         (
             device.label,
@@ -38,8 +37,9 @@ def device_table(found: Sequence[Device]) -> list[str]:
             " ".join(device.precisions),
             "" if device.memory is None else wording.size(device.memory),
             device.engine_version.partition("-")[0],
-            _ROLES[device.role],
-            device.name,
+            "only by its id" if device.on_request else _ROLES[device.role],
+            device.hardware,
+            f"{device.name} ({device.driver})" if device.driver else device.name,
         )
         for device in found
     ]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trivium.cluster.runtime import session
 from trivium.context import Context
 from trivium.graph.errors import DeviceError
+from trivium.providers import hardware
 from trivium.providers.interface import Device
 from trivium.tuner.options import ContextOptions
 
@@ -54,20 +54,31 @@ class Allotment:
         return Context(dataclasses.replace(options, devices=tuple(device.id for device in kept)))
 
     def choose(self, devices: Sequence[Device], turn: int) -> list[Device]:
-        """Of each provider's discrete GPUs only one stays: Ray masks the others from CUDA, but not Vulkan."""
-        discrete: defaultdict[str, list[Device]] = defaultdict(list)
-        for device in devices:
-            if device.kind == "gpu" and not (device.integrated or device.emulated):
-                discrete[device.provider].append(device)
-        if self.gpus and self.gpus[0].isdecimal():
-            turn = int(self.gpus[0])
-        barred = self.managed and not self.gpus
-        kept = [
-            device
-            for device in devices
-            if device not in (group := discrete[device.provider])
-            or (not barred and device == group[turn % len(group)])
-        ]
+        """Keeps this worker's discrete cards, for every engine: Ray masks the others only from CUDA."""
+        discrete = [x for x in devices if x.kind == "gpu" and not (x.integrated or x.emulated)]
+        cards = sorted({_card(device) for device in discrete})
+        if not cards or (self.managed and not self.gpus):
+            own = set()
+        elif self.gpus:
+            own = self._reserved(discrete, cards, turn)
+        else:
+            own = {cards[turn % len(cards)]}
+        kept = [device for device in devices if device not in discrete or _card(device) in own]
         if not kept:
             raise DeviceError(f"Ray hands out this node's GPUs, and gave this worker none. {RESERVE}")
         return kept
+
+    def _reserved(self, devices: Sequence[Device], cards: Sequence[str], turn: int) -> set[str]:
+        """Ray's ids are CUDA's, so what CUDA still shows is surest. NVIDIA's own list comes next."""
+        masked = {_card(device) for device in devices if "device_id" in dict(device.capabilities)}
+        if 0 < len(masked) <= len(self.gpus):
+            return masked
+        return {
+            hardware.nvidia_hardware(each) or cards[(int(each) if each.isdecimal() else turn) % len(cards)]
+            for each in self.gpus
+        }
+
+
+def _card(device: Device) -> str:
+    """A provider that does not name its hardware is taken to have a card for each device."""
+    return device.id if device.hardware == "cpu" else device.hardware

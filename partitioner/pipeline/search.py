@@ -29,10 +29,10 @@ def partition_pipeline(problem: Problem, stages: Sequence[str], *, use_all: bool
     if repeated := [name for name, count in Counter(stages).items() if count > 1]:
         raise DataError(f"the stages name {some(repeated)} twice. Describe each node as a device of its own.")
     chosen = [devices[name] for name in stages]
-    sharing = Counter((device.space, device.hardware, device.memory) for device in chosen)
+    sharing = Counter(device.memory_pool for device in chosen)
     workers: list[Worker] = []
     for device in chosen:
-        shares = sharing[device.space, device.hardware, device.memory] if use_all else 1
+        shares = sharing[device.memory_pool] if use_all else 1
         memory = None if device.memory is None else device.memory // shares
         receive, send = _copy_costs(problem, device, (name for task in problem.tasks for name in task.writes))
         launch = problem.launch.get(device.id, 0.0)

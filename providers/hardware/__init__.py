@@ -69,7 +69,7 @@ def _catalogue(vendor: int) -> list[Card]:
 
 def _hardware(card: Card, catalogue: Sequence[Card]) -> str:
     twins = [each for each in catalogue if each.product == card.product]
-    return _name(card, next(place for place, each in enumerate(twins) if each is card))
+    return _name(card, twins.index(card))
 
 
 def _name(card: Card, place: int) -> str:

@@ -35,12 +35,13 @@ class Card:
         )
 
     def merged(self, surer: Card) -> Card:
-        """Both descriptions of one card. The smaller memory holds, since an engine may get only a slice."""
+        """Two descriptions of one card. They differ a little on memory, and a lot only for a slice."""
+        is_slice = self.memory and surer.memory and self.memory < 0.9 * surer.memory
         return dataclasses.replace(
             surer,
             name=self.name or surer.name,
             marks=self.marks | surer.marks,
-            memory=min(filter(None, (self.memory, surer.memory)), default=None),
+            memory=self.memory if is_slice else surer.memory or self.memory,
             driver=self.driver or surer.driver,
             integrated=self.integrated if surer.integrated is None else surer.integrated,
         )

@@ -112,9 +112,9 @@ def _describe(identifier: str, kind: Kind, target: str, earlier: list[Device | M
         return device
     twin = sum(isinstance(each, Device) and each.name == name for each in earlier)
     identity = hardware.identify_gpu(_card(device, read), twin)
-    return dataclasses.replace(
-        device, hardware=identity.hardware, memory=device.memory or identity.card.memory
-    )
+    # Of the system's memory, the driver lets an integrated GPU have only a part.
+    memory = device.memory if device.integrated else identity.card.memory or device.memory
+    return dataclasses.replace(device, hardware=identity.hardware, memory=memory)
 
 
 def _card(device: Device, read: Callable[..., Any]) -> Card:
