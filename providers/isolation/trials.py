@@ -64,7 +64,7 @@ def trial_compile(
     Where no child could make the trial, as with a provider that exists only in this process, the answer is
     `None`: there is nothing against the device.
     """
-    if device.kind == "cpu" or not _has_children(device) or not _can_send(model):
+    if device.kind == "cpu" or not has_children(device) or not _can_send(model):
         return None
     seconds = seconds or limits.compile_seconds()
     store, key = effort.store if verdict_key else None, f"trial 2 {verdict_key} {settings} {seconds}"
@@ -88,7 +88,7 @@ def ask(function: Callable[..., T], device: Device, model: Model | None = None) 
     child crashes or overruns.
     """
     models = () if model is None else (model,)
-    if not _has_children(device):
+    if not has_children(device):
         return function(device, *models)
     arguments: dict[str, Any] = {"function": f"{function.__module__}:{function.__name__}", "device": device}
     payloads = None
@@ -157,7 +157,8 @@ class _NoChild(Exception):
     pass
 
 
-def _has_children(device: Device) -> bool:
+def has_children(device: Device) -> bool:
+    """Whether this process hands the device's risky work to a child."""
     disabled = "isolation" in os.environ.get("TRIVIUM_DISABLE", "").split(",")
     return not (is_child or disabled) and registry.is_installed(device.provider)
 

@@ -8,13 +8,16 @@ from typing import Any
 
 from trivium.graph.errors import TriviumError, UnsupportedError
 from trivium.graph.model import Model
+from trivium.providers import registry
 from trivium.providers.interface import HOST, Device, Effort, Executable, HostExecutable, Settings, Store
+from trivium.providers.isolation import trials
+from trivium.providers.isolation.proxy import IsolatedProvider
 from trivium.providers.onnxruntime import engine
 from trivium.providers.onnxruntime.accelerators.folders import Folder
 from trivium.providers.onnxruntime.accelerators.opening import assignment, open_job
 from trivium.providers.onnxruntime.accelerators.placement import strays
 from trivium.providers.onnxruntime.accelerators.resident import ResidentExecutable
-from trivium.providers.onnxruntime.accelerators.vendors import Job, name_of, vendor_of
+from trivium.providers.onnxruntime.accelerators.vendors import QNN, Job, name_of, vendor_of
 from trivium.providers.onnxruntime.execution import host_executable, with_bridged_outputs
 from trivium.providers.onnxruntime.options import as_requested
 from trivium.providers.onnxruntime.turns import Turn, turn_for
@@ -23,6 +26,9 @@ logger = logging.getLogger(__name__)
 
 
 def compile_accelerated(device: Device, model: Model, settings: Settings, effort: Effort) -> Executable:
+    if device.emulated and name_of(device) == QNN and trials.has_children(device):
+        # The simulator prints to standard output, and exports a libffi of its own that breaks wgpu's.
+        return IsolatedProvider(registry.provider(device.provider)).compile(device, model, settings, effort)
     settings = as_requested(settings, model.session_options)
     bridged = with_bridged_outputs(model) if device.space == HOST else model
     folder = Folder(device, settings) if vendor_of(name_of(device)).caches else None

@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,6 @@ from tests.providers.running import REFERENCE, DictionaryStore, error, find, nor
 from trivium.providers import registry
 from trivium.providers.interface import Effort, Settings
 from trivium.providers.isolation.trials import trial_compile
-from trivium.providers.onnxruntime.accelerators import opening
 
 QNN = "onnxruntime:qnn"
 CONVOLUTION = "(float[1, 8, 6, 6] x) => (y) { c = Conv<pads = [1, 1, 1, 1]>(x, w) y = Relu(c) }"
@@ -41,6 +41,7 @@ def test_it_computes_in_float16():
     assert 1e-5 < error(prepare(QNN, model)(x)[0], prepare(REFERENCE, model)(x)[0]) < 1e-2
     square = prepare(QNN, parse("(float[2] x) => (y) { y = Mul(x, x) }"))(np.float32([3, 1000]))[0]
     assert square[0] == pytest.approx(9, 1e-3) and square[1] != pytest.approx(1e6, 0.1)
+    assert "libQnnHtp" not in Path("/proc/self/maps").read_text()
 
 
 def test_it_refuses_what_its_compiler_lacks_and_open_shapes():
@@ -49,18 +50,19 @@ def test_it_refuses_what_its_compiler_lacks_and_open_shapes():
     assert "needs static shapes" in refusals(QNN, parse("(float[n] x) => (y) { y = Relu(x) }"))["Relu"]
 
 
-def test_a_trials_compile_is_loaded_and_not_repeated(monkeypatch):
+def test_a_trials_compile_is_loaded_and_not_repeated():
     store, x = DictionaryStore(), normal(1, 8, 6, 6)
     models = {key: parse(CONVOLUTION, w=normal(8, 8, 3, 3, seed=seed)) for seed, key in enumerate("ab")}
     for key, model in models.items():
         assert trial_compile(find(QNN)[0], model, Settings(), Effort(0, store, key)) is None
     stored = dict(store.entries)
-    with monkeypatch.context() as patch:
-        patch.setattr(opening, "open_session", lambda *_: pytest.fail("it compiled again"))
-        runs = {key: prepare(QNN, model, effort=Effort(0, store, key)) for key, model in models.items()}
+    runs = {key: prepare(QNN, model, effort=Effort(0, store, key)) for key, model in models.items()}
     for key, model in models.items():
         assert error(runs[key](x)[0], prepare(REFERENCE, model)(x)[0]) < 1e-2
-    assert len(stored) == 2 and all(store.entries[name] is data for name, data in stored.items())
+    # A compile would have been stored anew.
+    assert len(stored) == store.hits == 2 and all(
+        store.entries[name] is data for name, data in stored.items()
+    )
 
 
 def test_a_stored_compile_that_does_not_load_is_made_again():
