@@ -3,7 +3,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-SOURCE := api graph partitioner profiles providers scheduler tuner
+SOURCE := api graph partitioner profiles providers runtime scheduler tuner
 BENCHMARKS ?= $(filter-out export harness peers suite,$(basename $(notdir $(wildcard benchmarks/*.py))))
 LAVAPIPE := $(CURDIR)/$(VENV)/lavapipe
 

@@ -12,7 +12,7 @@ import onnx.defs
 import onnx.helper
 
 from trivium import context
-from trivium.compiled import Graph
+from trivium.compiled import Graph, scheduler_of
 from trivium.graph.errors import DataError, DeviceError, ModelError
 from trivium.graph.model import ValueType
 from trivium.graph.onnx.load import load
@@ -24,7 +24,7 @@ __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device
 class _Prepared(onnx.backend.base.BackendRep):
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._outputs = onnx.backend.base.namedtupledict("Outputs", list(graph._source.outputs))
+        self._outputs = onnx.backend.base.namedtupledict("Outputs", list(scheduler_of(graph).model.outputs))
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes a dict, a list in the model's order, or one array; gives the outputs by position or name."""
@@ -35,7 +35,7 @@ class _Prepared(onnx.backend.base.BackendRep):
                 raise DataError(f"got {len(values)} inputs; the model expects {len(names)}: {names}.")
             inputs = dict(zip(names, values, strict=True))
         outputs = self.graph.run(inputs)
-        return self._outputs(*(outputs[name] for name in self.graph._source.outputs))
+        return self._outputs(*(outputs[name] for name in scheduler_of(self.graph).model.outputs))
 
 
 def supports_device(device: str) -> bool:

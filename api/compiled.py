@@ -3,36 +3,29 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-import msgspec
-
 from trivium import progress
 from trivium.graph.errors import DataError
-from trivium.graph.model import Model, ValueType
+from trivium.graph.model import ValueType
 from trivium.graph.onnx.load import promote
 from trivium.inputs import Inputs
-from trivium.partitioner import plan_file
 from trivium.partitioner.plan import Plan
-from trivium.providers.interface import Store
-from trivium.scheduler.exhaustion import out_of_memory
+from trivium.runtime.exhaustion import out_of_memory
+from trivium.scheduler.scheduler import Scheduler
+from trivium.scheduler.statistics import Statistics
 from trivium.tuner.budget import Budget
-from trivium.tuner.evidence import Outcome
-from trivium.tuner.inventory import Inventory
 from trivium.tuner.options import CompileOptions
-from trivium.tuner.routing import Router
 from trivium.tuner.tuner import Tuner
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from trivium.scheduler.ordered import Ordered
-    from trivium.tuner.throughput import Throughput
 
 _MOST_OVERRIDES = 8
 
@@ -44,27 +37,17 @@ class Graph:
     reports then describe that of the latest call.
     """
 
-    def __init__(
-        self,
-        inventory: Inventory,
-        cache: Store,
-        source: Model,
-        options: CompileOptions,
-        samples: Sequence[Mapping[str, Any]],
-        budget: Budget,
-    ) -> None:
-        self._inventory, self._cache, self._source, self._options = inventory, cache, source, options
+    def __init__(self, tuner: Tuner, samples: Sequence[Mapping[str, Any]], budget: Budget) -> None:
+        source = self._source = tuner.source
         self._inputs = Inputs({name: source.types[name] for name in source.inputs})
         self._output_names = source.outputs
         self._overridable = frozenset(source.overridable)
-        feeds = [self._feed(each) for each in samples]
-        tuner = Tuner(source, inventory, options, cache)
-        self._open_router: Router | None = Router(
-            tuner, feeds, budget, functools.partial(progress.shown, options.budget)
+        later = functools.partial(progress.shown, tuner.constraints.options.budget)
+        self._scheduler: Scheduler | None = Scheduler(
+            tuner, [self._feed(each) for each in samples], budget, later
         )
         self._overrides: dict[frozenset[str], Graph] = {}
         self._lock = threading.Lock()
-        self._throughput: Throughput | None = None
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Map a dict of inputs to a dict of outputs, in the model's order. Safe from many threads.
@@ -74,10 +57,8 @@ class Graph:
         """
         if self._overridable and isinstance(inputs, Mapping) and not self._overridable.isdisjoint(inputs):
             return self._overriding(self._overridable.intersection(inputs)).run(inputs)
-        if (throughput := self._throughput) is not None:
-            throughput.latest = None
         try:
-            outputs = self._router.run(self._inputs.check(inputs))
+            outputs = (self._scheduler or scheduler_of(self)).run(self._inputs.check(inputs))
         except MemoryError as error:
             raise out_of_memory(error) from error
         return dict(zip(self._output_names, outputs, strict=True))
@@ -104,9 +85,9 @@ class Graph:
 
         def usual() -> int:
             # Through the graph, so that an iterator which outlives `close` holds no engine.
-            return 1 if (throughput := self._throughput) is None else throughput.in_flight()
+            return 1 if (scheduler := self._scheduler) is None else scheduler.in_flight()
 
-        self._serving()
+        scheduler_of(self)
         return Ordered(self._submit, iterable, in_flight, usual, return_exceptions=return_exceptions)
 
     async def run_async(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -117,6 +98,21 @@ class Graph:
         import asyncio
 
         return await asyncio.wrap_future(self._submit(inputs))
+
+    def submit(self, inputs: Mapping[str, Any]) -> Future[dict[str, Any]]:
+        """Start a request, and return its future at once. It is served as those of `run_async` are."""
+        return self._submit(inputs)
+
+    def tune(self) -> None:
+        """Finish now the tuning that would otherwise go on in the background."""
+        try:
+            scheduler_of(self).tune()
+        except MemoryError as error:
+            raise out_of_memory(error) from error
+
+    def statistics(self) -> Statistics:
+        """The requests, their seconds and the share of the arithmetic so far, by plan and by device."""
+        return scheduler_of(self).statistics()
 
     @property
     def inputs(self) -> dict[str, ValueType]:
@@ -131,45 +127,45 @@ class Graph:
     @property
     def devices(self) -> list[str]:
         """The kinds of device in use now, in the order cpu, gpu, npu. After `map`, those of its replicas."""
-        lineup = self._throughput and self._throughput.latest
-        return list(lineup.kinds if lineup else self.plan.kinds) or ["cpu"]
+        return list(scheduler_of(self).kinds()) or ["cpu"]
 
     @property
     def device_for_operations(self) -> dict[str, str]:
         """The kind of device that runs each operation. One that was folded away is in `explain()` only."""
-        outcome = self._outcome()
-        model, placement = outcome.instance.model, outcome.plan.placement
+        report = scheduler_of(self).report()
+        model, placement = report.specialised.model, report.plan.placement
         return {model.origins.get(name, name): placement[name].kind for name in model.by_name}
 
     @property
     def plan(self) -> Plan:
         """The subgraphs and transfers in use now."""
-        return self._outcome().plan
+        return scheduler_of(self).report().plan
 
     def explain(self, *, operations: bool = False) -> str:
         """What runs where and why: the race, the cuts, and each operation's device and reason.
 
         For a large model, long lists are summarised unless `operations` is set.
         """
-        from trivium.reports.text import explain
+        from trivium.reports import explanation, text
 
-        return explain(self._outcome(), operations=operations)
+        return text.render(explanation.of_graph(scheduler_of(self)), operations=operations)
 
     def save_plan(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan in use now, for `compile(model, plan=path)`."""
+        """Write the plan in use now, for `compile(model, plan=path)`. If it is not tuned yet, it is first."""
+        from trivium.partitioner import plan_file
+
         if not isinstance(path, str | os.PathLike):
             raise DataError(f"path is a {type(path).__name__}; expected where to write the plan.")
-        if self._router.latest is None:
-            raise DataError("the graph has not been tuned yet. Run it once, or compile it with samples=.")
-        plan_file.save(path, self._outcome().saved())
+        if not scheduler_of(self).is_tuned:
+            self.tune()
+        plan_file.save(path, scheduler_of(self).report().saved())
 
     def close(self) -> None:
         """Free the engines' memory now, without waiting for the last reference to go."""
         with self._lock:
-            self._open_router = None
-            throughput, self._throughput = self._throughput, None
-        if throughput is not None:
-            throughput.close()
+            scheduler, self._scheduler = self._scheduler, None
+        if scheduler is not None:
+            scheduler.close()
         self._overrides.clear()
 
     def destroy(self) -> None:
@@ -183,18 +179,12 @@ class Graph:
         self.close()
 
     def __repr__(self) -> str:
-        router = self._open_router
-        state = "closed" if router is None else "not tuned yet" if router.latest is None else self.devices
+        scheduler = self._scheduler
+        state = "closed" if scheduler is None else self.devices if scheduler.has_plan else "not tuned yet"
         return f"<trivium.Graph {list(self._inputs.types)} -> {list(self._output_names)}: {state}>"
 
     def __reduce__(self) -> Any:
         raise TypeError("a Graph holds engines and cannot be pickled. Send the model, and compile it there.")
-
-    @property
-    def _router(self) -> Router:
-        if self._open_router is None:
-            raise DataError("the graph is closed or destroyed. Compile the model again.")
-        return self._open_router
 
     def _feed(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The checked inputs, without any initialisers that they override."""
@@ -202,48 +192,38 @@ class Graph:
             inputs = {name: value for name, value in inputs.items() if name not in self._overridable}
         return dict(zip(self._inputs.types, self._inputs.check(inputs), strict=True))
 
-    def _outcome(self) -> Outcome:
-        outcome = self._router.outcome()
-        if not (notes := self._throughput and self._throughput.notes()):
-            return outcome
-        evidence = msgspec.structs.replace(outcome.evidence, notes=[*outcome.evidence.notes, *notes])
-        return dataclasses.replace(outcome, evidence=evidence)
-
-    def _serving(self) -> Throughput:
-        if (throughput := self._throughput) is not None:
-            return throughput
-        from trivium.tuner.throughput import Throughput
-
-        with self._lock:
-            self._throughput = self._throughput or Throughput(self._router)
-            return self._throughput
-
     def _submit(self, inputs: Mapping[str, Any], coming: int | None = None) -> Future[dict[str, Any]]:
-        throughput, names = self._serving(), self._output_names
+        scheduler, names = scheduler_of(self), self._output_names
         try:
             if not self._takes_replicas(inputs):
                 given = self._overridable.intersection(inputs) if isinstance(inputs, Mapping) else ()
                 own = copy.deepcopy(self._feed(inputs) | {name: inputs[name] for name in given})
-                return throughput.submit_call(lambda: self.run(own))
-            return throughput.submit(
+                return scheduler.submit_call(lambda: self.run(own))
+            return scheduler.submit(
                 self._inputs.check(inputs), lambda outputs: dict(zip(names, outputs, strict=True)), coming
             )
         except MemoryError as error:
             raise out_of_memory(error) from error
 
     def _takes_replicas(self, inputs: Mapping[str, Any]) -> bool:
-        """Whether the request needs nothing but the router's plans."""
+        """Whether the request needs nothing but the scheduler's plans."""
         return not (self._overridable and isinstance(inputs, Mapping) and self._overridable & inputs.keys())
 
     def _overriding(self, names: frozenset[str]) -> Graph:
         """The model with these initialisers as inputs: folded into the usual plan, they cannot be changed."""
         with self._lock:
             if names not in self._overrides:
-                tolerance = self._router.tuner.terms.tolerance
-                options = CompileOptions(tolerance, self._options.pin, budget=0)
+                usual = scheduler_of(self).tuner.constraints
+                options = CompileOptions(usual.tolerance, usual.options.pin, budget=0)
+                tuner = Tuner(promote(self._source, names), usual.inventory, options, usual.store)
                 if len(self._overrides) >= _MOST_OVERRIDES:
                     del self._overrides[next(iter(self._overrides))]
-                self._overrides[names] = Graph(
-                    self._inventory, self._cache, promote(self._source, names), options, (), Budget(0)
-                )
+                self._overrides[names] = Graph(tuner, (), Budget(0))
             return self._overrides[names]
+
+
+def scheduler_of(graph: Graph) -> Scheduler:
+    """For the other parts of Trivium, which need more of a graph than its users do."""
+    if graph._scheduler is None:
+        raise DataError("the graph is closed or destroyed. Compile the model again.")
+    return graph._scheduler

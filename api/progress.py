@@ -27,13 +27,16 @@ def shown(seconds: float) -> Iterator[Budget]:
     wish = os.environ.get("TRIVIUM_PROGRESS")
     terminal = sys.stderr is not None and sys.stderr.isatty()
     bar: Bar | None = None
+    latest = ""
 
     def report(spent: float, activity: str) -> None:
-        nonlocal bar
+        nonlocal bar, latest
         if spent < _QUIET_SECONDS:
             return
         if not terminal:
-            print(f"[{spent:5.1f} s] {activity}", file=sys.stderr)
+            if activity != latest:
+                print(f"[{spent:5.1f} s] {activity}", file=sys.stderr)
+            latest = activity
             return
         if bar is None:
             bar = _start_bar(seconds)

@@ -90,7 +90,7 @@ def tune_for_map(graph, requests):
     # Knowing that many requests follow, map tunes without waiting for the traffic to pay for it.
     with graph.map([*requests] * 100_000) as results:
         for _ in results:
-            if graph._throughput.is_tuned:
+            if (so_far := graph.statistics()).tuned and so_far.tuning_seconds > 0:
                 break
     return time.perf_counter() - start
 
@@ -182,7 +182,7 @@ def real_engines(report, name, arguments):
             run_all(requests[: 2 * CORES])
         calls = {who: lambda run_all=run_all: run_all(requests) for who, run_all in contenders.items()}
         times = harness.interleave(calls, arguments.rounds, seconds=0, calls=1, warm_up=False)
-        harness.progress("\n".join(f"  {note}" for note in graph._throughput.notes()))
+        harness.progress("\n".join(x for x in graph.explain().splitlines() if x.startswith("  map ")))
     ours = times.pop("trivium")
     rates = {who: count / statistics.median(each) for who, each in {"trivium": ours, **times}.items()}
     best = max(times, key=rates.__getitem__)

@@ -1,1 +1,1 @@
-"""Runs plans: order, transfers, buffer lifetimes, overlap and failover."""
+"""Decides which plan serves each request, and when to tune."""

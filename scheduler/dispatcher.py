@@ -9,16 +9,16 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from trivium.graph.errors import DataError
-from trivium.scheduler.background import exiting
-from trivium.scheduler.exhaustion import out_of_memory, out_of_threads
+from trivium.runtime.exhaustion import out_of_memory, out_of_threads
+from trivium.runtime.forks import exiting
 from trivium.scheduler.replicas import Load, Replica, Team
+from trivium.scheduler.traffic import TRAFFIC
 
 _IDLE_SECONDS = 1.0
 """A thread that has had no request for so long ends."""
@@ -73,19 +73,6 @@ class Dispatcher:
             self._assign()
         return request.future
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Let the running requests end, and start no others meanwhile."""
-        try:
-            with _lock:
-                self._paused = True
-                self._drained.wait_for(lambda: not any(each.running for each in self._stations.values()))
-            yield
-        finally:
-            with _lock:
-                self._paused = False
-                self._wake_all()
-
     def close(self) -> None:
         """Fail the requests that have not started, and wait for the others and for the threads."""
         with _lock:
@@ -108,8 +95,6 @@ class Dispatcher:
         self._assigned = 0
         self._stations: dict[Replica, _Station] = {}
         self._threads: list[threading.Thread] = []
-        self._paused = False
-        self._drained = threading.Condition(_lock)
 
     def _assign(self) -> None:
         while self._waiting:
@@ -161,14 +146,19 @@ class Dispatcher:
 
     def _serve(self, replica: Replica, station: _Station) -> bool:
         """Wait for one request and run it. False once the thread should end."""
+        # Waiting here keeps a round of timing out of the replica's pace, and the request open to cancelling.
+        if TRAFFIC.is_held:
+            TRAFFIC.wait()
         with _lock:
-            while self._paused or not station.queue:
+            while not station.queue:
                 idle = self._closed or not station.wakeup.wait(_IDLE_SECONDS)
                 if idle and not station.queue:
                     station.threads -= 1
                     if not station.threads:
                         del self._stations[replica]
                     return False
+                if TRAFFIC.is_held:
+                    return True
             request = station.queue.popleft()
             if not request.future.set_running_or_notify_cancel():
                 self._release(request)
@@ -189,8 +179,6 @@ class Dispatcher:
             station.running -= 1
             self._release(request)
             self._assign()
-            if self._paused:
-                self._drained.notify_all()
         try:
             if failure is not None:
                 raise failure

@@ -11,8 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from trivium.partitioner.plan import Plan
-
-HOST_HARDWARE = "cpu"
+from trivium.runtime.plans import HOST_HARDWARE, hardware_shares, streams
 
 _MOST_IN_FLIGHT = 256
 _MEMORY = 0.2
@@ -64,8 +63,7 @@ class Replica:
     def _describe(self) -> tuple[Plan | None, Mapping[str, float], int]:
         plan = self.plan()
         if plan is not self._known[0] and plan is not None:
-            streams = max((subgraph.settings.concurrency for subgraph in plan.subgraphs), default=1)
-            self._known = plan, hardware_shares(plan), streams
+            self._known = plan, hardware_shares(plan), streams(plan)
         return self._known
 
 
@@ -136,12 +134,3 @@ class Load:
             return max(queued, pace * replica.streams)
 
         return min(team.replicas, key=finish)
-
-
-def hardware_shares(plan: Plan) -> dict[str, float]:
-    """How long the plan occupies each piece of hardware, relative to the busiest, which is first."""
-    seconds: defaultdict[str, float] = defaultdict(float)
-    for subgraph in plan.subgraphs:
-        seconds[subgraph.device.hardware] += subgraph.predicted or 1e-9
-    ranked = sorted(seconds, key=seconds.__getitem__, reverse=True)
-    return {name: seconds[name] / seconds[ranked[0]] for name in ranked} or {HOST_HARDWARE: 1.0}

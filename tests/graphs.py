@@ -8,7 +8,7 @@ from onnx import numpy_helper
 
 from trivium.graph.builder import ModelBuilder
 from trivium.graph.onnx.export import to_proto
-from trivium.tuner.accuracy import error
+from trivium.tuner.verify.accuracy import error
 
 
 def parse(text, opset=21, **constants):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
-LAYERS = ["api", "tuner", "scheduler", "partitioner", "profiles", "providers", "graph"]
+LAYERS = ["api", "scheduler", "tuner", "runtime", "partitioner", "profiles", "providers", "graph"]
 ENGINES = {"onnxruntime", "onnxruntime_ep_webgpu", "openvino", "wgpu"}
 
 

@@ -1,1 +1,1 @@
-"""Model in, trusted plan out: profile, partition, verify, race, cache."""
+"""A workload in, a trusted plan out. It knows nothing of traffic."""

@@ -1,32 +1,56 @@
-"""The time that tuning may take, and word of how it is going."""
+"""Tuning as steps that can wait, and the time that they may take."""
 
 from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import TypeVar
 
-from trivium.scheduler.background import exiting
+from trivium.runtime.forks import exiting
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+Event = TypeVar("Event")
+
+
+@dataclass(frozen=True)
+class Step:
+    """Work that is about to be done. A generator yields one, and does the work when it is resumed.
+
+    Whoever drives the generator thus decides when the work happens: at once, or when there is time for it.
+    """
+
+    activity: str
+    seconds: float = 0.0
+    """About how long it will take."""
+    timed: bool = False
+    """Whether it measures, so that nothing else should run meanwhile."""
+
+
+Steps = Generator[Step, None, T]
 Progress = Callable[[float, str], None]
 """Takes the seconds spent so far and what is being done now."""
 
 
 class Budget:
-    def __init__(self, seconds: float, progress: Progress | None = None, start: float | None = None) -> None:
+    """Seconds for tuning. Its clock stands still while steps wait to be taken."""
+
+    def __init__(self, seconds: float, progress: Progress | None = None) -> None:
         self.seconds = seconds
         self.length = seconds
         """`seconds`, less what was spent before this share began."""
-        self._progress = progress
         self.whole = self
         """The budget that this is a share of."""
-        self._start = time.monotonic() if start is None else start
+        self._progress = progress
+        self._start = time.monotonic()
+        self._announced = ""
 
     @property
     def spent(self) -> float:
-        return time.monotonic() - self._start
+        return time.monotonic() - self.whole._start
 
     @property
     def remaining(self) -> float:
@@ -36,11 +60,34 @@ class Budget:
         """A budget that ends once this part of what remains is spent."""
         if self.seconds == 0:
             return self
-        share = Budget(self.spent + fraction * self.remaining, self._progress, self._start)
+        share = Budget(self.spent + fraction * self.remaining, self._progress)
         share.whole, share.length = self.whole, share.remaining
         return share
 
+    def charge(self, seconds: float) -> None:
+        """Count time that an earlier process spent on the same search."""
+        self.whole._start -= seconds
+
     def announce(self, activity: str) -> None:
-        logger.info("%.1f s: %s", self.spent, activity)
+        if activity != self._announced:
+            logger.info("%.1f s: %s", self.spent, activity)
+        self._announced = activity
         if self._progress is not None:
             self._progress(self.spent, activity)
+
+    def spend(self, steps: Steps[T]) -> T:
+        """Take all the steps now, and announce each."""
+        while True:
+            try:
+                self.announce(next(steps).activity)
+            except StopIteration as end:
+                return end.value
+
+    def metered(self, events: Generator[Event, None, None]) -> Generator[Event, None, None]:
+        """The same events, with each step announced, and with the waits between them left out."""
+        for event in events:
+            waiting_since = time.monotonic()
+            yield event
+            self.whole._start += time.monotonic() - waiting_since
+            if isinstance(event, Step):
+                self.announce(event.activity)

@@ -6,22 +6,16 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 from trivium.graph.errors import UnsupportedError
-from trivium.partitioner.assemble import from_groups
 from trivium.partitioner.latency.partition import partition
 from trivium.partitioner.plan import Plan, Subgraph
 from trivium.partitioner.problem import Link, Problem, Region, Task
 from trivium.profiles.estimate import apportion, estimate
 from trivium.profiles.profile import DeviceProfile, ModelProfile, RegionTiming
 from trivium.providers.interface import HOST, Device, Settings
-from trivium.tuner.instance import Instance
+from trivium.runtime.plans import Group, arrange, skeleton
+from trivium.runtime.specialised import SpecialisedModel
+from trivium.tuner import policy
 from trivium.tuner.support import Choices
-
-Group = tuple[Device, Settings, Sequence[str]]
-"""Operations to run as one subgraph."""
-
-SWITCH_SHARE = 0.01
-"""What handing over between CPU engines is taken to cost, as a share of the whole model's time. It stands
-for changed layouts and cold caches, which no launch timing shows, and keeps noise from causing cuts."""
 
 
 class Costs:
@@ -40,7 +34,7 @@ class Costs:
         self._known_regions = tuple(each for each in self.regions if each.operations)
         self._profile_of = profile_of
         self._profiles: dict[str, DeviceProfile] = {}
-        self._estimates: dict[tuple[Instance, str], Mapping[str, float]] = {}
+        self._estimates: dict[tuple[SpecialisedModel, str], Mapping[str, float]] = {}
 
     def profile(self, device_id: str) -> DeviceProfile:
         if device_id not in self._profiles:
@@ -53,16 +47,16 @@ class Costs:
             key: value for key, value in self._estimates.items() if key[1] != profile.device.id
         }
 
-    def operations(self, instance: Instance, device_id: str) -> dict[str, float]:
+    def operations(self, specialised: SpecialisedModel, device_id: str) -> dict[str, float]:
         """Seconds by operation: measured where it was, else estimated."""
         measured = self.measured.get(device_id, {})
         return {
-            name: measured.get(name, guess) for name, guess in self._estimate(instance, device_id).items()
+            name: measured.get(name, guess) for name, guess in self._estimate(specialised, device_id).items()
         }
 
     def learn(
         self,
-        instance: Instance,
+        specialised: SpecialisedModel,
         subgraph: Subgraph,
         seconds: float,
         timers: Mapping[str, float] | None = None,
@@ -78,12 +72,16 @@ class Costs:
         self.regions.append(RegionTiming(*identity, seconds))
         if subgraph.settings == self.settings:
             known = (
-                self._estimate(instance, device_id)
+                self._estimate(specialised, device_id)
                 if timers is not None
-                else self.operations(instance, device_id)
+                else self.operations(specialised, device_id)
             )
             shares = {name: known[name] for name in subgraph.operations}
             self.measured.setdefault(device_id, {}).update(apportion(seconds, timers or None, shares))
+
+    def is_timed(self, plan: Plan) -> bool:
+        """Whether its predicted time rests on timings of this model, and not on estimates alone."""
+        return all(subgraph.device.id in self.measured for subgraph in plan.subgraphs)
 
     def rescale(self, factor: float) -> None:
         """Follow a change in the machine's speed."""
@@ -91,13 +89,13 @@ class Costs:
         for seconds in self.measured.values():
             seconds.update({name: each * factor for name, each in seconds.items()})
 
-    def problem(self, instance: Instance, choices: Mapping[str, Sequence[str]]) -> Problem:
+    def problem(self, specialised: SpecialisedModel, choices: Mapping[str, Sequence[str]]) -> Problem:
         used = {device for devices in choices.values() for device in devices}
-        seconds = {device: self.operations(instance, device) for device in used}
+        seconds = {device: self.operations(specialised, device) for device in used}
         costs = {
             name: {device: seconds[device][name] for device in devices} for name, devices in choices.items()
         }
-        problem = skeleton(instance, list(self.devices.values()), costs)
+        problem = skeleton(specialised, list(self.devices.values()), costs)
         links = {}
         for device in problem.devices:
             profile = self.profile(device.id)
@@ -110,7 +108,7 @@ class Costs:
             if region.settings == self.settings
             and all(region.device in choices.get(name, ()) for name in region.operations)
         )
-        sized = instance.sized.types
+        sized = specialised.sized.types
         return dataclasses.replace(
             problem,
             nbytes={name: sized[name].nbytes if name in sized else n for name, n in problem.nbytes.items()},
@@ -119,33 +117,35 @@ class Costs:
             regions=regions,
         )
 
-    def cheapest(self, instance: Instance, choices: Choices, anchor: Device | None = None) -> Plan:
+    def cheapest(self, specialised: SpecialisedModel, choices: Choices, anchor: Device | None = None) -> Plan:
         """The best plan that honours the caller's wishes, and puts on `anchor` all else that it can take."""
         favoured = {
             name: (anchor.id,) if anchor is not None and anchor.id in devices else devices
             for name, devices in choices.favoured.items()
         }
         try:
-            plan = partition(_with_switch_costs(self.problem(instance, favoured)))
+            plan = partition(_with_switch_costs(self.problem(specialised, favoured)))
         except UnsupportedError:
             if favoured == choices.possible:
                 raise
             # The favoured devices cannot hold it all: let the rest go elsewhere, as a last measure.
-            problem = self.problem(instance, choices.possible)
+            problem = self.problem(specialised, choices.possible)
             tasks = tuple(_discouraged(task, favoured[task.name]) for task in problem.tasks)
             plan = partition(dataclasses.replace(problem, tasks=tasks, regions=()))
         plan = self.price(
-            instance, [(each.device, self.settings, each.operations) for each in plan.subgraphs]
+            specialised, [(each.device, self.settings, each.operations) for each in plan.subgraphs]
         )
-        groups = self._profiled_groups(instance, favoured)
+        groups = self._profiled_groups(specialised, favoured)
         if any(settings.options for _, settings, _ in groups):
-            tuned = self.price(instance, groups)
-            return tuned if tuned.predicted < (1 - SWITCH_SHARE) * plan.predicted else plan
+            tuned = self.price(specialised, groups)
+            return tuned if tuned.predicted < (1 - policy.SWITCH_SHARE) * plan.predicted else plan
         return plan
 
-    def _profiled_groups(self, instance: Instance, choices: Mapping[str, Sequence[str]]) -> list[Group]:
+    def _profiled_groups(
+        self, specialised: SpecialisedModel, choices: Mapping[str, Sequence[str]]
+    ) -> list[Group]:
         """The quickest way through the model by regions that the profile timed, with whatever options."""
-        names, positions = tuple(instance.model.by_name), instance.model.positions
+        names, positions = tuple(specialised.model.by_name), specialised.model.positions
         quickest: dict[int, tuple[float, list[Group]]] = {0: (0.0, [])}
         for region in sorted(self._known_regions, key=lambda each: positions.get(each.operations[0], 0)):
             start = positions.get(region.operations[0], 0)
@@ -163,10 +163,10 @@ class Costs:
                     quickest[stop] = seconds + region.seconds, [*groups, group]
         return quickest.get(len(names), quickest[0])[1]
 
-    def price(self, instance: Instance, groups: Sequence[Group]) -> Plan:
+    def price(self, specialised: SpecialisedModel, groups: Sequence[Group]) -> Plan:
         """The plan that runs these groups, with what it is predicted to cost."""
         choices = {name: (device.id,) for device, _, names in groups for name in names}
-        plan = arrange(self.problem(instance, choices), groups)
+        plan = arrange(self.problem(specialised, choices), groups)
         timed = {(r.device, r.settings, r.operations): r.seconds for r in self.regions}
         subgraphs = tuple(
             dataclasses.replace(each, predicted=timed[key] + self.profile(each.device.id).launch)
@@ -176,60 +176,19 @@ class Costs:
         )
         return dataclasses.replace(plan, subgraphs=subgraphs)
 
-    def _estimate(self, instance: Instance, device_id: str) -> Mapping[str, float]:
-        if (instance, device_id) not in self._estimates:
+    def _estimate(self, specialised: SpecialisedModel, device_id: str) -> Mapping[str, float]:
+        if (specialised, device_id) not in self._estimates:
             profile = self.profile(device_id)
-            sized = estimate(instance.sized, profile)
+            sized = estimate(specialised.sized, profile)
             # What the sizes fold away is shape arithmetic, which costs only its overhead.
-            self._estimates[instance, device_id] = {
-                name: sized.get(name, profile.overhead) for name in instance.model.by_name
+            self._estimates[specialised, device_id] = {
+                name: sized.get(name, profile.overhead) for name in specialised.model.by_name
             }
-        return self._estimates[instance, device_id]
-
-
-def skeleton(
-    instance: Instance, devices: Sequence[Device], costs: Mapping[str, Mapping[str, float]]
-) -> Problem:
-    """The problem with these costs by operation and device, and with free launches and copies."""
-    model, residence = instance.model, instance.residence
-    constants = model.constants
-    tasks = tuple(
-        Task(
-            operation.name,
-            tuple(name for name in operation.reads if name not in constants),
-            operation.writes,
-            costs[operation.name],
-            tuple(name for name in operation.reads if name in constants),
-        )
-        for operation in model.operations
-    )
-    used = {device for each in costs.values() for device in each}
-    devices = [device for device in devices if device.id in used or device.space in residence.spaces]
-    spaces = {device.space for device in devices} - {HOST}
-    free = Link(0.0, float("inf"))
-    return Problem(
-        tasks=tasks,
-        devices=tuple(devices),
-        nbytes={name: type.nbytes for name, type in model.types.items()},
-        inputs=dict.fromkeys(model.inputs, HOST) | dict(residence.inputs),
-        outputs=dict.fromkeys(model.outputs, HOST) | dict(residence.outputs),
-        launch={device.id: 0.0 for device in devices},
-        links={pair: free for space in spaces for pair in ((HOST, space), (space, HOST))},
-        uncuttable=instance.uncuttable,
-    )
-
-
-def arrange(problem: Problem, groups: Sequence[Group]) -> Plan:
-    """The plan with exactly these subgraphs."""
-    return from_groups(problem, [(device.id, names, settings) for device, settings, names in groups])
-
-
-def groups_of(plan: Plan) -> list[Group]:
-    return [(subgraph.device, subgraph.settings, subgraph.operations) for subgraph in plan.subgraphs]
+        return self._estimates[specialised, device_id]
 
 
 def _with_switch_costs(problem: Problem) -> Problem:
-    extra = SWITCH_SHARE * sum(min(task.costs.values()) for task in problem.tasks)
+    extra = policy.SWITCH_SHARE * sum(min(task.costs.values()) for task in problem.tasks)
     engines = [device.id for device in problem.devices if device.kind == "cpu"]
     if len(engines) < 2:
         return problem

@@ -9,6 +9,7 @@ from trivium.graph.errors import DataError, DeviceError
 from trivium.providers import registry
 from trivium.providers.interface import KINDS, Device
 from trivium.tuner.options import ContextOptions
+from trivium.tuner.reasons import Option, Wish
 
 
 def matches(selector: str, device: Device) -> bool:
@@ -57,6 +58,11 @@ class Inventory:
         return self._with_role("last-resort", reversed(list(registry.provider_names())))
 
     @property
+    def is_discovered(self) -> bool:
+        """Whether the engines of the allowed devices have been imported."""
+        return "allowed" in vars(self)
+
+    @property
     def has_preference(self) -> bool:
         options = self.options
         return bool(options.prefer or options.adopted or options.power_preference == "low-power")
@@ -67,19 +73,19 @@ class Inventory:
             selectors is None or any(matches(selector, device) for selector in selectors)
         )
 
-    def preferences(self) -> list[tuple[str, list[Device]]]:
-        """Groups of devices that get whatever they can run, first group first, each with its reason."""
+    def preferences(self) -> list[tuple[Wish, list[Device]]]:
+        """Groups of devices that get whatever they can run, first group first, each with its option."""
         options, tiers = self.options, []
         if options.prefer is not None:
             preferred = [device for device in self.allowed if matches(options.prefer, device)]
-            tiers.append((f"prefer={options.prefer!r}", preferred))
+            tiers.append((Wish(Option.PREFER, options.prefer), preferred))
         if options.adopted is not None:
-            tiers.append(("the caller's own device", [d for d in self.allowed if d == options.adopted]))
+            tiers.append((Wish(Option.OWN_DEVICE), [d for d in self.allowed if d == options.adopted]))
         if options.power_preference == "low-power":
-            reason = "power_preference='low-power'"
-            tiers.append((reason, [d for d in self.allowed if d.kind == "npu"]))
-            tiers.append((reason, [d for d in self.allowed if d.kind == "gpu" and d.integrated]))
-            tiers.append((reason, [d for d in self.allowed if d.kind == "cpu" and d.role != "last-resort"]))
+            wish = Wish(Option.LOW_POWER)
+            tiers.append((wish, [d for d in self.allowed if d.kind == "npu"]))
+            tiers.append((wish, [d for d in self.allowed if d.kind == "gpu" and d.integrated]))
+            tiers.append((wish, [d for d in self.allowed if d.kind == "cpu" and d.role != "last-resort"]))
         return tiers
 
     def find(self, device_id: str) -> Device | None:

@@ -12,15 +12,16 @@ from trivium.profiles.machine import Machine
 from trivium.profiles.measure import measure_device
 from trivium.profiles.profile import DeviceProfile, ModelProfile, Profile
 from trivium.providers.interface import Store
+from trivium.runtime.specialised import Shapes
 from trivium.tuner.budget import Budget
-from trivium.tuner.compiler import Compiler
-from trivium.tuner.evidence import Outcome
-from trivium.tuner.instance import Shapes
 from trivium.tuner.inventory import Inventory
 from trivium.tuner.options import CompileOptions, ContextOptions
-from trivium.tuner.planning import Planning, profile_origin
+from trivium.tuner.planner import Planner, profile_origin
+from trivium.tuner.report import PlanReport, Winners
 from trivium.tuner.samples import Feed
-from trivium.tuner.tuner import Order, Tuner
+from trivium.tuner.tuner import Tuner
+from trivium.tuner.tuning import Tuning
+from trivium.tuner.workload import Workload
 
 
 def profile_machine(inventory: Inventory, budget: Budget) -> Profile:
@@ -34,17 +35,18 @@ def profile_machine(inventory: Inventory, budget: Budget) -> Profile:
 
 def profile_model(tuner: Tuner, feeds: Sequence[Feed], machine: Profile, budget: Budget) -> ModelProfile:
     """Time and verify the model on every device, at the first feed's shapes."""
-    planning = Planning(tuner.terms, tuner.instance(Order(feeds, True)), thorough=True)
+    workload = Workload(feeds, True)
+    tuning = Tuning(tuner.constraints, workload, tuner.specialise_for(workload), budget, thorough=True)
     for device in machine.devices:
-        planning.costs.replace_profile(device)
-    compiler = Compiler(tuner.terms.store)
-    deployment, _ = planning.search(compiler, tuner.verifier(feeds, compiler), budget)
-    return deployment.outcome.profile.models[0]
+        tuning.search.costs.replace_profile(device)
+    *_, winners = budget.metered(tuning.events())
+    assert isinstance(winners, Winners)
+    return winners.plans[0].report.profile.models[0]
 
 
 def plan_from_profile(
     source: Model, context: ContextOptions, options: CompileOptions, store: Store, sizes: Shapes | None = None
-) -> Outcome:
+) -> PlanReport:
     """Plan for the machine of `options.profile`, touching no device. The plan is verified when applied.
 
     Open dimensions take `sizes`, or else those at which the model was profiled, or else stay open.
@@ -61,14 +63,16 @@ def plan_from_profile(
     missing = [name for name in tuner.open_inputs if name not in known]
     if sizes and missing:
         raise DataError(f"input {missing[0]!r} has open dimensions and no shape was given for it. Give one.")
-    planning = Planning(tuner.terms, tuner.form(known, None if missing or tuner.shape_inputs else {}))
-    instance, plan = planning.estimate()
-    evidence = planning.evidence(instance, profile_origin(profile))
-    evidence.verification = "not verified until it is applied"
+    planner = Planner(
+        tuner.constraints, tuner.specialise(known, None if missing or tuner.shape_inputs else {})
+    )
+    specialised, plan = planner.cheapest()
+    tuning = planner.report(specialised, profile_origin(profile))
+    tuning.verification = "not verified until it is applied"
     usual = profile.machine.cores
     then, now = profile.devices[0].threads or usual, context.threads or usual
     if then != now:
-        evidence.notes.append(f"The profile's times are for threads={then}, and the plan has threads={now}.")
+        tuning.notes.append(f"The profile's times are for threads={then}, and the plan has threads={now}.")
     if missing:
-        evidence.notes.append("The shapes are open, which rules out devices that need static ones.")
-    return Outcome(instance, plan, evidence)
+        tuning.notes.append("The shapes are open, which rules out devices that need static ones.")
+    return PlanReport(specialised, plan, tuning)

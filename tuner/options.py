@@ -58,6 +58,8 @@ class CompileOptions:
     budget: float = DEFAULT_BUDGET
     profile: Profile | None = None
     plan: SavedPlan | None = None
+    background: bool | None = None
+    """`None` tunes in the background only what would otherwise be tuned in the first call."""
 
     def __post_init__(self) -> None:
         if self.tolerance is not None and not (_is_amount(self.tolerance) and math.isfinite(self.tolerance)):
@@ -69,6 +71,8 @@ class CompileOptions:
             isinstance(text, str) for item in self.pin.items() for text in item
         ):
             raise DataError(f"pin is {self.pin!r}; expected a mapping such as {{'Conv': 'gpu'}}.")
+        if self.background not in (None, True, False):
+            raise DataError(f"background is {self.background!r}; expected True or False.")
         if self.plan is not None and (self.pin or self.profile is not None):
             raise DataError("a saved plan fixes every placement, so it cannot be given with pin or profile.")
 

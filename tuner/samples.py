@@ -10,7 +10,7 @@ import numpy as np
 
 from trivium.graph.errors import DataError
 from trivium.graph.model import Model
-from trivium.tuner.accuracy import is_float
+from trivium.tuner.verify.accuracy import is_float
 
 Feed = Mapping[str, Any]
 """Values by name."""
@@ -61,6 +61,11 @@ def make_up(model: Model, shapes: Mapping[str, tuple[int, ...]], seed: int = 0) 
             values = random.integers(*_integer_range(model, name, dtype), shape)
         feed[name] = np.asarray(values).astype(dtype)
     return feed
+
+
+def made_up_feeds(model: Model, shapes: Mapping[str, tuple[int, ...]], values: Feed) -> list[Feed]:
+    """One feed of each sort, with these `values` as they are."""
+    return [make_up(model, shapes, seed) | dict(values) for seed in range(2)]
 
 
 def rearranged(model: Model, feed: Feed, count: int) -> list[Feed]:

@@ -11,8 +11,8 @@ from trivium.graph.model import Model
 from trivium.partitioner.plan import Plan
 from trivium.partitioner.plan_file import SavedPlan
 from trivium.providers.interface import Device
-from trivium.tuner.costs import arrange, skeleton
-from trivium.tuner.instance import Instance, needed_for
+from trivium.runtime.plans import arrange, skeleton
+from trivium.runtime.specialised import SpecialisedModel, needed_for
 from trivium.tuner.inventory import Inventory, matches
 from trivium.tuner.support import Support
 
@@ -27,35 +27,37 @@ def check_model(saved: SavedPlan, source: Model) -> None:
 
 def restore(
     saved: SavedPlan,
-    instance: Instance,
+    specialised: SpecialisedModel,
     inventory: Inventory,
     homes: Sequence[Device] = (),
     present: Sequence[Device] = (),
-) -> tuple[Instance, Plan]:
+) -> tuple[SpecialisedModel, Plan]:
     """Boundaries and transfers are derived afresh, so that a plan edited by hand stays consistent.
 
     `present` are devices known to be here and allowed, which need not be looked for.
     """
-    instance = instance.rewritten(saved.rewrites)
+    specialised = specialised.rewritten(saved.rewrites)
     known = {device.id: device for device in present}
     devices = {s.device: known.get(s.device) or _find(s.device, inventory) for s in saved.subgraphs}
     groups = [(devices[each.device], each.settings, each.operations) for each in saved.subgraphs]
     listed = {name for _, _, names in groups for name in names}
-    if not listed <= instance.model.by_name.keys():
-        source = instance.source
+    if not listed <= specialised.model.by_name.keys():
+        source = specialised.source
         if listed == needed_for(source, source.outputs).by_name.keys():
-            instance = instance.unfolded()
+            specialised = specialised.unfolded()
     free = dict.fromkeys(devices, 0.0)
-    everywhere = dict.fromkeys(instance.model.by_name, free)
-    plan = arrange(skeleton(instance, list(dict.fromkeys((*homes, *devices.values()))), everywhere), groups)
+    everywhere = dict.fromkeys(specialised.model.by_name, free)
+    plan = arrange(
+        skeleton(specialised, list(dict.fromkeys((*homes, *devices.values()))), everywhere), groups
+    )
     predicted = {frozenset(each.operations): each.predicted for each in saved.subgraphs}
     subgraphs = tuple(
         dataclasses.replace(s, predicted=predicted[frozenset(s.operations)]) for s in plan.subgraphs
     )
-    return instance, dataclasses.replace(plan, subgraphs=subgraphs, overlap=saved.overlap)
+    return specialised, dataclasses.replace(plan, subgraphs=subgraphs, overlap=saved.overlap)
 
 
-def check_support(instance: Instance, plan: Plan, support: Support) -> None:
+def check_support(specialised: SpecialisedModel, plan: Plan, support: Support) -> None:
     for subgraph in plan.subgraphs:
         device, precision = subgraph.device, subgraph.settings.precision
         if precision not in (None, *device.precisions):
@@ -63,7 +65,7 @@ def check_support(instance: Instance, plan: Plan, support: Support) -> None:
                 f"the plan sets precision {precision!r} for {device.label}, which has only "
                 f"{', '.join(device.precisions)}. Edit the plan, or tune from this machine's profile."
             )
-        refusals = support.refusals(instance, device)
+        refusals = support.refusals(specialised, device)
         if refused := [name for name in subgraph.operations if name in refusals]:
             raise DataError(
                 f"the plan puts {refused[0]!r} on {device.label}, which refuses it: {refusals[refused[0]]}. "

@@ -5,14 +5,17 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping, Sequence
 
-from trivium.tuner.instance import Instance
+from trivium.runtime.specialised import SpecialisedModel
 
 
 def split(
-    instance: Instance, operations: Sequence[str], count: int, costs: Mapping[str, float] | None = None
+    specialised: SpecialisedModel,
+    operations: Sequence[str],
+    count: int,
+    costs: Mapping[str, float] | None = None,
 ) -> list[tuple[str, ...]]:
     """At most `count` consecutive pieces: fewer where values of unknown type leave no place to cut."""
-    crossing, blocked = _crossings(instance, operations)
+    crossing, blocked = _crossings(specialised, operations)
     reached = list(itertools.accumulate(costs[name] + 1e-12 if costs else 1.0 for name in operations))
     open_cuts = [cut for cut in range(1, len(operations)) if not blocked[cut]]
     cuts: set[int] = set()
@@ -25,15 +28,15 @@ def split(
     return [tuple(operations[start:end]) for start, end in itertools.pairwise(bounds)]
 
 
-def _crossings(instance: Instance, operations: Sequence[str]) -> tuple[list[int], list[int]]:
+def _crossings(specialised: SpecialisedModel, operations: Sequence[str]) -> tuple[list[int], list[int]]:
     """For a cut before each operation: the bytes that cross it, and how many values cannot."""
-    model, sized = instance.model, instance.sized.types
+    model, sized = specialised.model, specialised.sized.types
     written = {name: at for at, each in enumerate(operations) for name in model.by_name[each].writes}
     last_read = {name: at for at, each in enumerate(operations) for name in model.by_name[each].reads}
     nbytes, blocked = [0] * (len(operations) + 1), [0] * (len(operations) + 1)
     for name in written.keys() & last_read.keys():
         size = (sized.get(name) or model.types[name]).nbytes
-        for changes, amount in ((nbytes, size), (blocked, name in instance.uncuttable)):
+        for changes, amount in ((nbytes, size), (blocked, name in specialised.uncuttable)):
             changes[written[name] + 1] += amount
             changes[last_read[name] + 1] -= amount
     return list(itertools.accumulate(nbytes)), list(itertools.accumulate(blocked))

@@ -10,10 +10,11 @@ from trivium.graph.model import Model
 from trivium.graph.passes import rewrite
 from trivium.providers import registry
 from trivium.providers.interface import HOST, Device
-from trivium.tuner.accuracy import LEAST_HALF_TOLERANCE
-from trivium.tuner.instance import Instance
+from trivium.runtime.specialised import SpecialisedModel
+from trivium.tuner import policy
 from trivium.tuner.inventory import Inventory, matches
 from trivium.tuner.pins import pin_for
+from trivium.tuner.reasons import Option, Wish
 
 _MOST_LISTED = 8
 
@@ -25,8 +26,8 @@ class Choices:
     possible: Mapping[str, tuple[str, ...]]
     favoured: Mapping[str, tuple[str, ...]]
     """Those of `possible` that the caller prefers, or all of them."""
-    reasons: Mapping[str, str]
-    """Why the caller's options narrowed an operation's choice, where they did."""
+    wishes: Mapping[str, Wish]
+    """The option that narrowed an operation's choice, where one did."""
 
 
 class Support:
@@ -45,36 +46,42 @@ class Support:
         self._inventory, self._pin, self._tolerance = inventory, pin or {}, tolerance
         self._failing_over = failing_over
         self._barred = {device: dict(reasons) for device, reasons in (known or {}).items()}
-        self._answers: dict[tuple[Instance, str], dict[str, str]] = {}
+        self.faults: dict[str, list[str]] = {}
+        """By device id, the operations that it accepted and then failed on."""
+        self._answers: dict[tuple[SpecialisedModel, str], dict[str, str]] = {}
         self.lost: dict[str, str] = {}
         """What went wrong with each device that failed as a whole, by its id."""
 
-    def refusals(self, instance: Instance, device: Device) -> dict[str, str]:
+    def refusals(self, specialised: SpecialisedModel, device: Device) -> dict[str, str]:
         if device.id in self.lost:
-            return dict.fromkeys(instance.model.by_name, f"the device failed: {self.lost[device.id]}")
+            return dict.fromkeys(specialised.model.by_name, f"the device failed: {self.lost[device.id]}")
         barred = self._barred.get(device.id, {})
-        return {n: r for n, r in barred.items() if n in instance.model.by_name} | self._answer(
-            instance, device
+        return {n: r for n, r in barred.items() if n in specialised.model.by_name} | self._answer(
+            specialised, device
         )
 
-    def asked(self, instance: Instance) -> dict[str, dict[str, str]]:
+    def asked(self, specialised: SpecialisedModel) -> dict[str, dict[str, str]]:
         """The refusals of each device that was asked, by its id."""
-        return {d.id: self.refusals(instance, d) for d in self.devices if (instance, d.id) in self._answers}
+        return {
+            d.id: self.refusals(specialised, d) for d in self.devices if (specialised, d.id) in self._answers
+        }
 
     def bar(self, device: Device, operations: Iterable[str], reason: str) -> None:
-        self._barred.setdefault(device.id, {}).update(dict.fromkeys(operations, reason))
+        reasons = dict.fromkeys(operations, reason)
+        self._barred.setdefault(device.id, {}).update(reasons)
+        self.faults.setdefault(device.id, []).extend(reasons)
 
     def lose(self, device: Device, reason: str) -> None:
         self.lost[device.id] = reason
 
-    def covers(self, instance: Instance) -> bool:
+    def covers(self, specialised: SpecialisedModel) -> bool:
         """Whether every operation has a device that takes it."""
-        left = set(instance.model.by_name)
+        left = set(specialised.model.by_name)
         for device in self.devices:
-            left = left and left & self.refusals(instance, device).keys()
+            left = left and left & self.refusals(specialised, device).keys()
         return not left
 
-    def choices(self, instance: Instance) -> Choices:
+    def choices(self, specialised: SpecialisedModel) -> Choices:
         """Raises `UnsupportedError` where an operation has nowhere to go."""
         refusals: dict[str, dict[str, str]] = {}
 
@@ -84,53 +91,55 @@ class Support:
                 asked = [device for device in devices if (device.role == "last-resort") == group]
                 for device in asked:
                     if device.id not in refusals:
-                        refusals[device.id] = self.refusals(instance, device)
+                        refusals[device.id] = self.refusals(specialised, device)
                 if found := tuple(device.id for device in asked if name not in refusals[device.id]):
                     return found
             return ()
 
         tiers = self._inventory.preferences() if self._inventory else []
-        tiers = [(reason, [d for d in devices if d in self.devices]) for reason, devices in tiers]
+        tiers = [(wish, [d for d in devices if d in self.devices]) for wish, devices in tiers]
         pinned = self._pinned_devices()
         exact = [
-            d for d in self.devices if d.precisions[0] == "f32" or self._tolerance >= LEAST_HALF_TOLERANCE
+            d
+            for d in self.devices
+            if d.precisions[0] == "f32" or self._tolerance >= policy.LEAST_HALF_TOLERANCE
         ]
-        possible, favoured, reasons, stuck = {}, {}, {}, []
-        for name in instance.model.by_name:
-            pattern = pin_for(instance.origin(name), self._pin) if pinned else None
+        possible, favoured, wishes, stuck = {}, {}, {}, []
+        for name in specialised.model.by_name:
+            pattern = pin_for(specialised.origin(name), self._pin) if pinned else None
             if pattern in pinned:
                 assert pattern is not None
-                reasons[name] = f"pinned by {pattern!r}"
+                wishes[name] = Wish(Option.PIN, pattern)
                 devices = pinned[pattern]
                 possible[name] = favoured[name] = able(name, devices)
             else:
                 devices = self.devices
                 possible[name] = favoured[name] = able(name, exact) or able(name, devices)
-                for reason, tier in tiers:
+                for wish, tier in tiers:
                     if found := able(name, tier):
-                        reasons[name], favoured[name] = reason, found
+                        wishes[name], favoured[name] = wish, found
                         possible[name] = tuple(dict.fromkeys((*found, *possible[name])))
                         break
             if not possible[name]:
                 stuck.append((name, {device.label: refusals[device.id][name] for device in devices}))
         if stuck:
-            raise (DeviceError if self.lost else UnsupportedError)(_explain_stuck(instance, stuck, reasons))
-        return Choices(possible, favoured, reasons)
+            raise (DeviceError if self.lost else UnsupportedError)(_explain_stuck(specialised, stuck, wishes))
+        return Choices(possible, favoured, wishes)
 
-    def better_forms(self, instance: Instance, devices: Sequence[Device]) -> Instance:
-        """The instance with each operation that a device refuses in an equivalent form that it runs."""
-        model, chosen = instance.model, {}
+    def better_forms(self, specialised: SpecialisedModel, devices: Sequence[Device]) -> SpecialisedModel:
+        """The model with each operation that a device refuses in an equivalent form that it runs."""
+        model, chosen = specialised.model, {}
         for device in devices:
-            for name in self._answer(instance, device).keys() - chosen.keys():
+            for name in self._answer(specialised, device).keys() - chosen.keys():
                 forms = rewrite.equivalent_forms(model, model.by_name[name])
                 if form := next((form for form in forms if not _ask(device, form.model)), None):
                     chosen[name] = form.name
-        return instance.rewritten(dict(sorted(chosen.items())))
+        return specialised.rewritten(dict(sorted(chosen.items())))
 
-    def _answer(self, instance: Instance, device: Device) -> dict[str, str]:
-        if (instance, device.id) not in self._answers:
-            self._answers[instance, device.id] = _ask(device, instance.model)
-        return self._answers[instance, device.id]
+    def _answer(self, specialised: SpecialisedModel, device: Device) -> dict[str, str]:
+        if (specialised, device.id) not in self._answers:
+            self._answers[specialised, device.id] = _ask(device, specialised.model)
+        return self._answers[specialised, device.id]
 
     def _pinned_devices(self) -> dict[str, list[Device]]:
         """By pattern. During a failover, a pin to devices that are out of use gives way."""
@@ -158,13 +167,15 @@ def _ask(device: Device, model: Model) -> dict[str, str]:
 
 
 def _explain_stuck(
-    instance: Instance, stuck: Collection[tuple[str, Mapping[str, str]]], wishes: Mapping[str, str]
+    specialised: SpecialisedModel,
+    stuck: Collection[tuple[str, Mapping[str, str]]],
+    wishes: Mapping[str, Wish],
 ) -> str:
     lines = [f"no allowed device can run {len(stuck)} of the model's operations:"]
     for name, reasons in list(stuck)[:_MOST_LISTED]:
         wish = f", {wishes[name]}" if name in wishes else ""
         causes = "; ".join(f"{device}: {reason}" for device, reason in reasons.items())
-        lines.append(f"  {name} ({instance.model.by_name[name].op_type}{wish}): {causes}")
+        lines.append(f"  {name} ({specialised.model.by_name[name].op_type}{wish}): {causes}")
     if len(stuck) > _MOST_LISTED:
         lines.append(f"  and {len(stuck) - _MOST_LISTED} more.")
     lines.append("If devices= or pin rules out a device that could, use prefer=, which falls back.")

@@ -1,15 +1,15 @@
-"""Model in, trusted plan out: from a saved plan, from the cache, or by searching."""
+"""A workload in, a trusted plan out: from a saved plan, from the cache, or by searching.
+
+The search and the partitioner are imported only when they are needed, since a first answer needs neither.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
-import math
 import sys
-import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -17,54 +17,34 @@ from trivium.graph.errors import DataError, DeviceError, UnsupportedError
 from trivium.graph.fingerprint import fingerprint
 from trivium.graph.model import Model
 from trivium.graph.passes.fold import fold, shape_inputs
-from trivium.partitioner import plan_file
 from trivium.partitioner.plan import Plan
 from trivium.profiles.machine import device_key, environment_key
 from trivium.providers import registry
 from trivium.providers.interface import HOST, Device, Store
-from trivium.scheduler.frame import Residence
-from trivium.tuner import recall, saved
-from trivium.tuner.accuracy import tolerance_for
-from trivium.tuner.budget import Budget
-from trivium.tuner.compiler import Compiler
-from trivium.tuner.evidence import Deployment, Evidence, Outcome
-from trivium.tuner.footprint import check_capacity, check_growth
-from trivium.tuner.heap import return_memory
-from trivium.tuner.instance import Instance, Shapes, folded_for
+from trivium.runtime.compiler import CompileFailure
+from trivium.runtime.frame import Residence
+from trivium.runtime.heap import return_memory
+from trivium.runtime.plans import unpriced
+from trivium.runtime.specialised import Shapes, SpecialisedModel, folded_for
+from trivium.tuner import policy, record, saved
+from trivium.tuner.budget import Budget, Step
+from trivium.tuner.footprint import check_growth
 from trivium.tuner.inventory import Inventory
 from trivium.tuner.options import CompileOptions
 from trivium.tuner.pins import check_pins
-from trivium.tuner.planning import Planning, Terms, describe_verification, is_tiny, stays_put
-from trivium.tuner.reference import Reference
-from trivium.tuner.samples import Feed
-from trivium.tuner.verifier import Verifier
+from trivium.tuner.reasons import Option, Origin, Wish
+from trivium.tuner.record import Record, Winner
+from trivium.tuner.report import Events, PlanReport, TrustedPlan, TuningReport, Winners
+from trivium.tuner.samples import guess_shapes
+from trivium.tuner.support import Support
+from trivium.tuner.verify.accuracy import tolerance_for
+from trivium.tuner.verify.verdict import Goal
+from trivium.tuner.workload import Constraints, Workload
 
 logger = logging.getLogger(__name__)
 
 _FEW_OPERATIONS = 100
 """With more, looking in the cache is quicker than finding out whether the graph is tiny."""
-
-
-@dataclass(frozen=True)
-class Order:
-    """What one plan is wanted for."""
-
-    feeds: Sequence[Feed]
-    """Inputs to time on (the first) and to check on."""
-    fixed: bool
-    """Whether the plan is for the first feed's shapes alone."""
-    chosen: bool = False
-    """Whether the caller chose the feeds as samples, so that even a remembered plan must pass on them."""
-    avoid: frozenset[str] = frozenset()
-    input_homes: Mapping[str, Device] = field(default_factory=dict)
-    """A device in whose memory an input lives, for each that is not on the host."""
-    output_homes: Mapping[str, Device] = field(default_factory=dict)
-    verifier: Verifier | None = None
-    """For orders on the same feeds to share, so that the reference runs once."""
-
-    @property
-    def homes(self) -> list[Device]:
-        return list(dict.fromkeys((*self.input_homes.values(), *self.output_homes.values())))
 
 
 class Tuner:
@@ -77,12 +57,13 @@ class Tuner:
         self.source = source
         self.general = fold(source)
         check_growth(self.general)
-        self.terms = Terms(inventory, options, tolerance_for(source, inventory.options, options), store)
+        tolerance = tolerance_for(source, inventory.options, options)
+        self.constraints = Constraints(inventory, options, tolerance, store)
         self.shape_inputs = shape_inputs(self.general)
+        """The inputs whose values fix shapes."""
+        types = source.types
         self.open_inputs = tuple(
-            name
-            for name in source.inputs
-            if source.types[name].container is None and not source.types[name].is_static
+            n for n in source.inputs if types[n].container is None and not types[n].is_static
         )
 
     @property
@@ -90,184 +71,292 @@ class Tuner:
         """Whether shapes can differ between calls."""
         return bool(self.open_inputs or self.shape_inputs)
 
-    def instance(self, order: Order) -> Instance:
-        sizes, values, residence = self._particulars(order)
-        return dataclasses.replace(self.form(sizes, values if order.fixed else None), residence=residence)
+    # Plans
 
-    def form(self, sizes: Shapes, values: Mapping[str, np.ndarray] | None) -> Instance:
+    def tune(
+        self, workload: Workload, budget: Budget, in_use: TrustedPlan | None = None, *, stepwise: bool = True
+    ) -> Events:
+        """The steps towards the best plan, and each better plan as it is found. The last one is the best.
+
+        `in_use` serves the workload meanwhile. Without `stepwise`, only the best plan is given and cached.
+        """
+        return budget.metered(self._tune(workload, budget, in_use, stepwise))
+
+    def plan(self, workload: Workload, budget: Budget, in_use: TrustedPlan | None = None) -> TrustedPlan:
+        """`tune`, with every step taken now."""
+        *_, winners = self.tune(workload, budget, in_use, stepwise=False)
+        assert isinstance(winners, Winners)
+        if winners.report.origin is not Origin.TINY and not winners.report.cached:
+            return_memory(self.source)
+        return winners.plans[0]
+
+    def first_plan(self, workload: Workload) -> TrustedPlan:
+        """The best plan that takes no timing: the cached one, the caller's placement or the reference."""
+        if not self.constraints.may_measure:
+            return self.plan(workload, Budget(0))
+        return self.known_plan(workload) or self.plan(dataclasses.replace(workload, untuned=True), Budget(0))
+
+    def known_plan(self, workload: Workload) -> TrustedPlan | None:
+        """A plan that needs no check, and so no inputs: the cached one, else the model on the reference."""
+        key = self.key(workload)
+        earlier = record.read(self.constraints.store, key)
+        if earlier.has_own_plan and earlier.budget != 0 and (winners := self._revive(workload, key, earlier)):
+            if not earlier.is_finished(self.constraints.options.budget) and winners.report.origin.is_final:
+                winners.report.origin = Origin.BEST_SO_FAR
+            return winners.plans[0]
+        return None if workload.fixed or workload.avoid else self._as_loaded(workload)
+
+    def sharing_reference(self, workload: Workload) -> Workload:
+        """The same workload, whose copies all check their plans against one run of the reference."""
+        from trivium.tuner.verify.verifier import verifier_for
+
+        verifier = verifier_for(self.constraints, self.source, workload.feeds, self.constraints.compiler())
+        return dataclasses.replace(workload, verifier=verifier)
+
+    def recompiled(self, trusted: TrustedPlan) -> TrustedPlan:
+        program = self.constraints.compiler().program(trusted.specialised, trusted.plan)
+        return dataclasses.replace(trusted, program=program)
+
+    def provisional(self) -> PlanReport:
+        """The saved plan, or what estimates alone would choose at guessed sizes. It is never run."""
+        from trivium.tuner.planner import Planner
+
+        if (given := self.constraints.options.plan) is not None:
+            values = None if given.shapes is None else given.values
+            return self._saved(self.specialise(given.shapes or {}, values), ())
+        reference = self.constraints.inventory.reference
+        try:
+            planner = Planner(self.constraints, self.specialise({}, None))
+            specialised, plan = planner.cheapest(reference)
+        except UnsupportedError as error:
+            logger.debug("there is no plan for open shapes: %s", error)
+            planner = Planner(self.constraints, self.specialise(guess_shapes(self.source), {}))
+            specialised, plan = planner.cheapest(reference)
+        return PlanReport(specialised, plan, planner.report(specialised, Origin.PROVISIONAL))
+
+    # What can be told without a plan
+
+    def specialise(self, sizes: Shapes, values: Mapping[str, np.ndarray] | None) -> SpecialisedModel:
         """The model for exactly these sizes and values or, without `values`, for any."""
         if values is None or not self.is_open:
-            return Instance(self.source, self.general, sizes)
+            return SpecialisedModel(self.source, self.general, sizes)
         shapes = {name: sizes[name] for name in self.open_inputs if name not in values}
         model = fold(self.general, shapes, values) if values else folded_for(self.general, sizes)
-        return Instance(self.source, model, sizes, True, values)
+        return SpecialisedModel(self.source, model, sizes, True, values)
 
-    def deploy(self, order: Order, budget: Budget, incumbent: Deployment | None = None) -> Deployment:
-        """The best plan for the order. `incumbent` is a plan for open shapes, which it must beat."""
-        if self.fits_saved_plan(order):
-            return self._install(order, *self._restore(self.instance(order), order.homes), verify=True)
-        key = self.key(order)
-        record = None if key is None else recall.read(self.terms.store, key)
-        if record is not None and record.budget >= min(budget.seconds, self.terms.options.budget):
-            if record.plan is None and incumbent is not None:
-                return incumbent
-            if deployment := self._revive(order, key, record):
-                return deployment
-        if incumbent is not None and not self.gains_from_fixing(order):
-            if key is not None:
-                # Finding that out took a fold and every engine's import, which the next process is spared.
-                evidence = Evidence(origin="fixed shapes gain nothing", tolerance=self.terms.tolerance)
-                recall.write(self.terms.store, key, recall.Record(None, evidence, sys.float_info.max, ""))
-            return incumbent
-        return self._search(order, self.instance(order), budget, incumbent, key)
+    def specialise_for(self, workload: Workload) -> SpecialisedModel:
+        sizes, values, residence = self._particulars(workload)
+        return dataclasses.replace(
+            self.specialise(sizes, values if workload.fixed else None), residence=residence
+        )
 
-    def gains_from_fixing(self, order: Order) -> bool:
-        """Not where some shapes depend on data anyway, unless a static part could go to an accelerator."""
-        model = self.instance(order).model
+    def gains_from_fixing(self, workload: Workload) -> bool:
+        """Not if it is tiny. Where shapes depend on data, only if an accelerator could take a part."""
+        specialised = self.specialise_for(workload)
+        if self.constraints.gains_nothing(specialised):
+            return False
+        model = specialised.model
         static = all(model.types[name].is_static for name in model.producers)
-        return static or any(device.space != HOST for device in self.terms.inventory.allowed)
+        return static or any(device.space != HOST for device in self.constraints.inventory.allowed)
 
-    def remembered(self, order: Order) -> recall.Record | None:
-        """The cache's entry for the order, if it was tuned with at least this budget."""
-        key = self.key(order)
-        record = None if key is None else recall.read(self.terms.store, key)
-        return record if record is not None and record.budget >= self.terms.options.budget else None
+    def runs_on_reference(self, specialised: SpecialisedModel) -> bool:
+        """Whether the reference alone may and can run it all, which takes no other engine to find out."""
+        reference = self.constraints.inventory.reference
+        return self.constraints.starts_on_reference and Support([reference] if reference else []).covers(
+            specialised
+        )
 
-    def rebuild(self, deployment: Deployment, homes: Sequence[Device] = ()) -> Deployment:
-        """The same plan compiled afresh."""
-        program = Compiler(self.terms.store, homes).program(deployment.instance, deployment.program.plan)
-        return dataclasses.replace(deployment, program=program)
-
-    def fits_saved_plan(self, order: Order) -> bool:
-        plan, feed = self.terms.options.plan, order.feeds[0]
-        if plan is None or any(subgraph.device in order.avoid for subgraph in plan.subgraphs):
+    def fits_saved_plan(self, workload: Workload) -> bool:
+        plan, feed = self.constraints.options.plan, workload.feeds[0]
+        if plan is None or any(subgraph.device in workload.avoid for subgraph in plan.subgraphs):
             return False
         if plan.shapes is None or not self.is_open:
-            return not (order.fixed and self.is_open)
+            return not (workload.fixed and self.is_open)
         return (
-            order.fixed
+            workload.fixed
             and all(feed[name].shape == tuple(shape) for name, shape in plan.shapes.items() if name in feed)
             and all(np.array_equal(feed[name], value) for name, value in plan.values.items() if name in feed)
         )
 
-    def restore(self) -> Outcome:
-        """The caller's saved plan on this machine's devices, not yet compiled or verified."""
-        plan = self.terms.options.plan
-        assert plan is not None
-        return Outcome(
-            *self._restore(self.form(plan.shapes or {}, None if plan.shapes is None else plan.values), ())
-        )
+    @property
+    def compile_seconds(self) -> float:
+        return self.general.weight_bytes / policy.COMPILE_BYTES_A_SECOND
 
-    def verifier(self, feeds: Sequence[Feed], compiler: Compiler) -> Verifier:
-        reference = Reference(self.terms.inventory, compiler, self.terms.settings)
-        return Verifier(self.source, feeds, self.terms.tolerance, reference, compiler)
+    @property
+    def opening_seconds(self) -> float:
+        """About what a search takes until its first candidate is decided. Less time would be wasted."""
+        engines = 0.0 if self.constraints.inventory.is_discovered else policy.START_SECONDS
+        return max(engines + 3 * self.compile_seconds, policy.TUNING_SHARE * policy.LEAST_TRAFFIC)
 
-    def _particulars(self, order: Order) -> tuple[Shapes, dict[str, np.ndarray], Residence]:
-        """The sizes, the values that become constants, and where the other inputs and the outputs live."""
-        feed = order.feeds[0]
-        sizes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
-        values = {name: feed[name].copy() for name in self.shape_inputs} if order.fixed else {}
-        residence = Residence(
-            tuple((name, home.space) for name, home in order.input_homes.items() if name not in values),
-            tuple((name, home.space) for name, home in order.output_homes.items()),
-        )
-        return sizes, values, residence
+    # The cache
 
-    def _search(
-        self, order: Order, instance: Instance, budget: Budget, incumbent: Deployment | None, key: str | None
-    ) -> Deployment:
-        check_capacity(instance.sized)
-        budget.announce("asking each device what it runs")
-        planning = Planning(self.terms, instance, order.homes, order.avoid)
-        compiler = Compiler(self.terms.store, order.homes)
-        verifier = order.verifier or self.verifier(order.feeds, compiler)
-        deployment, lifetime = planning.search(compiler, verifier, budget, incumbent)
-        if key is not None and lifetime > 0:
-            text = None if deployment is incumbent else plan_file.dumps(deployment.outcome.saved())
-            seconds = min(self.terms.options.budget, sys.float_info.max) if budget.seconds else 0.0
-            expires = time.time() + lifetime if math.isfinite(lifetime) else None
-            record = recall.Record(text, deployment.evidence, seconds, recall.digest(order.feeds), expires)
-            recall.write(self.terms.store, key, record)
-            if deployment is not incumbent:
-                compiler.remember(deployment.program)
-        if not planning.is_tiny:
-            del planning, compiler
-            return_memory(self.source)
-        return deployment
+    def recorded(self, workload: Workload) -> Record:
+        return record.read(self.constraints.store, self.key(workload))
 
-    def _revive(self, order: Order, key: str | None, record: recall.Record) -> Deployment | None:
-        if record.plan is None or key is None:
+    def key(self, workload: Workload, in_use: TrustedPlan | None = None) -> str | None:
+        """All that the best plan depends on, or `None` where it is not worth remembering."""
+        constraints = self.constraints
+        inventory, options = constraints.inventory, constraints.options
+        if workload.avoid or options.profile or options.plan or self.source.custom_operators:
             return None
-        instance = self.instance(order)
-        try:
-            given = plan_file.loads(record.plan)
-            present = [device for device in given.devices if registry.still_has(device)]
-            instance, plan = saved.restore(given, instance, self.terms.inventory, order.homes, present)
-            unseen = order.chosen and recall.digest(order.feeds) != record.samples
-            deployment = self._install(order, instance, plan, record.evidence, verify=unseen)
-        except (DataError, DeviceError, UnsupportedError) as error:
-            logger.info("the cached plan no longer serves, so tuning starts again: %s", error)
-            return None
-        if unseen:
-            record.samples = recall.digest(order.feeds)
-            recall.write(self.terms.store, key, record)
-        deployment.evidence.origin += ", and taken from the cache"
-        return deployment
-
-    def _restore(self, instance: Instance, homes: Sequence[Device]) -> tuple[Instance, Plan, Evidence]:
-        given = self.terms.options.plan
-        assert given is not None
-        instance, plan = saved.restore(given, instance, self.terms.inventory, homes)
-        planning = Planning(self.terms, instance, homes, only=[each.device for each in plan.subgraphs])
-        saved.check_support(instance, plan, planning.support)
-        evidence = planning.evidence(instance, f"a saved plan: {given.origin}")
-        evidence.wishes = dict.fromkeys(plan.placement, "the saved plan")
-        evidence.notes += saved.changes(given, plan)
-        return instance, plan, evidence
-
-    def _install(
-        self, order: Order, instance: Instance, plan: Plan, evidence: Evidence, *, verify: bool
-    ) -> Deployment:
-        compiler = Compiler(self.terms.store, order.homes)
-        program = compiler.program(instance, plan, keep=True)
-        if verify:
-            verifier = self.verifier(order.feeds, compiler)
-            difference = verifier.check(instance, program, probe=False)
-            if difference.error > self.terms.tolerance:
-                raise UnsupportedError(
-                    f"the plan is not within tolerance {self.terms.tolerance:g} here: {difference}. "
-                    "`trivium verify` finds where; or loosen tolerance=, or tune again."
-                )
-            describe_verification(evidence, verifier, instance, difference.error)
-            return_memory(self.source)
-        return Deployment(instance, program, evidence)
-
-    def key(self, order: Order, instance: Instance | None = None) -> str | None:
-        """All that the best plan depends on, or `None` where it is not worth remembering.
-
-        `instance` is the order's by default, and is then folded only if the model is small.
-        """
-        terms = self.terms
-        inventory, options = terms.inventory, terms.options
-        if order.avoid or options.profile or options.plan or self.source.custom_operators:
-            return None
-        small = len(self.general.operations) <= _FEW_OPERATIONS
-        # In this order, since finding the reference imports its engine.
-        if small and is_tiny(terms, instance or self.instance(order)) and stays_put(terms):
+        sizes, values, residence = self._particulars(workload)
+        sized = not self.is_open or bool(sizes)
+        small = sized and len(self.general.operations) <= _FEW_OPERATIONS
+        if small and constraints.gains_nothing(self.specialise_for(workload)):
             return None
         machine = self._environment
         if machine is None or registry.has_registered():
             machine = [device_key(device, None) for device in inventory.allowed]
-        if instance is None:
-            fixed, (sizes, values, residence) = order.fixed and self.is_open, self._particulars(order)
-        else:
-            fixed, sizes, values = instance.fixed, instance.sizes, instance.values
-            residence = instance.residence
-        # A plan for open shapes that was tuned on a first call serves first calls of any other shape.
-        sizes = sizes if fixed or order.chosen else None
+        # A plan for open shapes that was tuned on requests serves requests of any other shape.
+        fixed = workload.fixed and self.is_open
+        shapes = sizes if fixed or (workload.chosen and self.is_open and not workload.traffic) else None
         listed = {name: value.tolist() for name, value in values.items()}
-        asked = terms.tolerance, options.tolerance, dict(options.pin), inventory.options
-        return repr((fingerprint(self.source), machine, asked, fixed, sizes, listed, residence))
+        asked = constraints.tolerance, options.tolerance, dict(options.pin), inventory.options
+        base = (
+            [(s.device.id, s.settings) for s in in_use.plan.subgraphs]
+            if workload.traffic and in_use
+            else None
+        )
+        model = fingerprint(self.source), self.source.session_options
+        return repr((model, machine, asked, fixed, shapes, listed, residence, base))
+
+    # Details
+
+    def _tune(self, workload: Workload, budget: Budget, in_use: TrustedPlan | None, stepwise: bool) -> Events:
+        if self.fits_saved_plan(workload):
+            report = self._saved(self.specialise_for(workload), workload.homes)
+            yield Winners((self._load(workload, report, verify=True),), report.tuning)
+            return
+        store, key = self.constraints.store, self.key(workload, in_use)
+        earlier = record.read(store, key)
+        rival = in_use if in_use is not None and workload.is_rivalled_by(in_use.specialised) else None
+        wanted = min(budget.seconds, self.constraints.options.budget)
+        good_enough = earlier.is_finished(wanted) or (wanted == 0 and earlier.checkpoint is not None)
+        if good_enough and not workload.untuned:
+            yield Step("loading the cached plan", self.compile_seconds * earlier.has_own_plan)
+            if winners := self._revive(workload, key, earlier, rival):
+                yield winners
+                return
+        if workload.traffic and wanted == 0:
+            return
+        yield Step("asking each device what it runs", self.opening_seconds)
+        if rival is not None and not workload.traffic and not self.gains_from_fixing(workload):
+            # Finding that out took a fold and every engine's import, which the next process is spared.
+            record.update(store, key, winners=[Winner(None)], report=rival.tuning, budget=sys.float_info.max)
+            yield Winners((rival,), rival.tuning)
+            return
+        from trivium.tuner.tuning import Tuning
+
+        if key is not None and workload.fixed and self.is_open and not workload.traffic:
+            record.update(store, self.key(Workload.without_inputs()), has_fixed_plans=True)
+        specialised = self.specialise_for(workload)
+        if workload.traffic and rival is not None and rival.specialised.sizes and not specialised.fixed:
+            # At these sizes, the costs are known from tuning for latency.
+            specialised = self.specialise(rival.specialised.sizes, None)
+        restore = partial(self._restore, workload, specialised.sizes)
+        tuning = Tuning(self.constraints, workload, specialised, budget, in_use, key=key, restore=restore)
+        yield from tuning.events(stepwise=stepwise)
+
+    def _as_loaded(self, workload: Workload) -> TrustedPlan | None:
+        """The model as it was loaded, on the reference. Nothing could check it but itself."""
+        specialised = self.specialise_for(workload).unfolded()
+        reference = self.constraints.inventory.reference
+        if reference is None or not specialised.model.operations or not self.runs_on_reference(specialised):
+            return None
+        plan = unpriced(
+            specialised, [(reference, self.constraints.settings, tuple(specialised.model.by_name))]
+        )
+        try:
+            program = self.constraints.compiler().program(specialised, plan)
+        except CompileFailure as failure:
+            logger.info("the reference does not take the model whole: %s", failure)
+            return None
+        origin = Origin.TINY if not self.is_open and self.constraints.is_tiny(specialised) else Origin.UNTUNED
+        verification = "it runs on the reference itself"
+        tuning = TuningReport(origin=origin, tolerance=self.constraints.tolerance, verification=verification)
+        return TrustedPlan(specialised, program, tuning)
+
+    def _revive(
+        self, workload: Workload, key: str | None, earlier: Record, rival: TrustedPlan | None = None
+    ) -> Winners | None:
+        """The record's winners, compiled again. They are checked only on samples that are new to them."""
+        tuning, plans = earlier.report, []
+        if tuning is None or (rival is None and any(each.plan is None for each in earlier.winners)):
+            return None
+        unseen = workload.chosen and record.digest(workload.samples) != earlier.samples
+        try:
+            for winner in earlier.winners:
+                if winner.plan is None:
+                    assert rival is not None
+                    plans.append(dataclasses.replace(rival, pace=winner.pace) if workload.traffic else rival)
+                    continue
+                report = PlanReport(*self._restore(workload, earlier.sizes, winner.plan), tuning)
+                plans.append(
+                    dataclasses.replace(self._load(workload, report, verify=unseen), pace=winner.pace)
+                )
+        except (DataError, DeviceError, UnsupportedError) as error:
+            logger.info("the cached plan no longer serves, so tuning starts again: %s", error)
+            return None
+        if unseen and earlier.checkpoint is None:
+            record.update(self.constraints.store, key, samples=record.digest(workload.samples))
+        tuning.cached = True
+        return Winners(tuple(plans), tuning)
+
+    def _restore(self, workload: Workload, sizes: Shapes, text: str) -> tuple[SpecialisedModel, Plan]:
+        """A plan from a record. One for open shapes keeps the sizes at which its times hold."""
+        from trivium.partitioner import plan_file
+
+        given = plan_file.loads(text)
+        specialised = self.specialise(sizes, None) if self.is_open and given.shapes is None else None
+        present = [device for device in given.devices if registry.still_has(device)]
+        inventory = self.constraints.inventory
+        return saved.restore(
+            given, specialised or self.specialise_for(workload), inventory, workload.homes, present
+        )
+
+    def _saved(self, specialised: SpecialisedModel, homes: Sequence[Device]) -> PlanReport:
+        """The caller's saved plan on this machine's devices."""
+        from trivium.tuner.planner import Planner
+
+        given = self.constraints.options.plan
+        assert given is not None
+        specialised, plan = saved.restore(given, specialised, self.constraints.inventory, homes)
+        planner = Planner(self.constraints, specialised, homes, only=[each.device for each in plan.subgraphs])
+        saved.check_support(specialised, plan, planner.support)
+        tuning = planner.report(specialised, Origin.SAVED)
+        tuning.saved_as, tuning.wishes = given.origin, dict.fromkeys(plan.placement, Wish(Option.PLAN))
+        tuning.notes += saved.changes(given, plan)
+        return PlanReport(specialised, plan, tuning)
+
+    def _load(self, workload: Workload, report: PlanReport, *, verify: bool) -> TrustedPlan:
+        compiler, specialised = self.constraints.compiler(workload.homes), report.specialised
+        program = compiler.program(specialised, report.plan, keep=True)
+        if verify:
+            from trivium.tuner.verify.verifier import verifier_for
+
+            verifier = verifier_for(self.constraints, self.source, workload.feeds, compiler)
+            difference = verifier.check(specialised, program, probe=False)
+            if not Goal(self.constraints.tolerance).judge(difference.error).passes:
+                raise UnsupportedError(
+                    f"the plan is not within tolerance {self.constraints.tolerance:g} here: {difference}. "
+                    "`trivium verify` finds where; or loosen tolerance=, or tune again."
+                )
+            verifier.describe(report.tuning, specialised, difference.error)
+            return_memory(self.source)
+        return TrustedPlan(specialised, program, report.tuning)
+
+    def _particulars(self, workload: Workload) -> tuple[Shapes, dict[str, np.ndarray], Residence]:
+        """The sizes, the values that become constants, and where the other inputs and the outputs live."""
+        feed, types = workload.feeds[0], self.source.types
+        sizes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
+        if not feed and not self.is_open:
+            sizes = {name: types[name].sizes for name in self.source.inputs if types[name].is_static}
+        values = {name: feed[name].copy() for name in self.shape_inputs} if workload.fixed else {}
+        residence = Residence(
+            tuple((name, home.space) for name, home in workload.input_homes.items() if name not in values),
+            tuple((name, home.space) for name, home in workload.output_homes.items()),
+        )
+        return sizes, values, residence
 
     @cached_property
     def _environment(self) -> str | None:

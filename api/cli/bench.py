@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -16,15 +15,16 @@ from trivium.cli import files
 from trivium.cli.flags import CompileFlags, ContextFlags, InputFlags, ModelPath, Seconds, option
 from trivium.cli.job import Compiled, Job
 from trivium.cli.output import Output
+from trivium.compiled import scheduler_of
 from trivium.graph.errors import DataError
 from trivium.graph.operators import is_random
 from trivium.partitioner.plan import Subgraph
 from trivium.reports import trace as trace_format
 from trivium.reports import wording
-from trivium.tuner import accuracy
-from trivium.tuner.compiler import Compiler
-from trivium.tuner.race import OutsideLoad, Timing, burst
-from trivium.tuner.reference import Reference
+from trivium.scheduler.worker import WORKER
+from trivium.tuner.timing import OutsideLoad, Timing, one_at_a_time, paired
+from trivium.tuner.verify import accuracy
+from trivium.tuner.verify.reference import Reference
 
 _LEAST_ROUNDS = 5
 _PAUSE_SECONDS = 0.02
@@ -38,7 +38,7 @@ class Contender(msgspec.Struct):
     emulated: bool
     median: float
     fastest: float
-    spread: float
+    spread: float | None
 
 
 class Comparison(msgspec.Struct):
@@ -88,16 +88,26 @@ def check_seconds(seconds: float) -> None:
 
 def compare(job: Job, compiled: Compiled, seconds: float) -> Comparison:
     graph, feed, source = compiled.graph, compiled.feed, job.source
-    terms = graph._router.tuner.terms
+    constraints = scheduler_of(graph).tuner.constraints
     with progress.shown(seconds) as clock:
-        plain = Reference(terms.inventory, Compiler(terms.store), terms.settings).program(source)
+        plain = Reference(constraints.inventory, constraints.compiler(), constraints.settings).program(source)
         values = [feed[name] for name in plain.model.inputs]
         ours, theirs = graph.run(feed), plain.run(values)
-        # Compiling for other shapes would take cores from both contenders.
-        graph._router.background.wait()
+        # A second call may start a compile for other shapes, which would take cores from both contenders.
+        graph.run(feed)
+        WORKER.wait()
         load = OutsideLoad()
-        calls = lambda: graph.run(feed), lambda: plain.run(values)
-        mine, other = _interleave(calls, seconds, lambda: clock.announce("racing plain onnxruntime"))
+        turns = one_at_a_time(lambda: graph.run(feed)), one_at_a_time(lambda: plain.run(values))
+        # Nobody drops out early: the ratio is wanted, and not just the winner.
+        rounds = paired(
+            turns,
+            seconds,
+            "racing plain onnxruntime",
+            least_rounds=_LEAST_ROUNDS,
+            drop_losers=False,
+            pause=_PAUSE_SECONDS,
+        )
+        mine, other = clock.spend(rounds)
     error = max(map(accuracy.error, map(ours.get, source.outputs), theirs), default=0.0)
     lower, middle, upper = statistics.quantiles(
         [them / us for us, them in zip(mine.rounds, other.rounds, strict=True)], method="inclusive"
@@ -111,7 +121,7 @@ def compare(job: Job, compiled: Compiled, seconds: float) -> Comparison:
     engines = " + ".join(dict.fromkeys(each.device.provider for each in plain.plan.subgraphs))
     trivium = contender("trivium", mine, graph.plan.subgraphs)
     notes = [wording.EMULATED] * trivium.emulated
-    if error > terms.tolerance and any(is_random(operation, source) for operation in source.operations):
+    if error > constraints.tolerance and any(is_random(operation, source) for operation in source.operations):
         notes.append("The model draws random numbers, so no two runs need agree.")
     if load.is_heavy():
         notes.append("Other programs kept the CPU busy, so the timings are unsure.")
@@ -148,21 +158,3 @@ def show(comparison: Comparison, output: Output) -> None:
     answer = f"Its answer {accuracy.describe(error) if error else 'is identical'}."
     lines = [*wording.table(header, rows, header[1:4]), verdict, answer, *comparison.notes]
     output.section(f"Latency over {comparison.rounds} interleaved rounds", lines)
-
-
-def _interleave(
-    calls: Sequence[Callable[[], object]], seconds: float, announce: Callable[[], None]
-) -> list[Timing]:
-    """Unlike in the tuner's race, nobody drops out early: the ratio is wanted, and not just the winner."""
-    rounds: list[list[float]] = [[] for _ in calls]
-    order, start = list(range(len(calls))), time.monotonic()
-    announced = start
-    while len(rounds[0]) < _LEAST_ROUNDS or time.monotonic() - start < seconds:
-        for index in order:
-            time.sleep(_PAUSE_SECONDS)
-            rounds[index].append(burst(calls[index]))
-        order.reverse()
-        if time.monotonic() - announced > 1:
-            announced = time.monotonic()
-            announce()
-    return [Timing(tuple(times)) for times in rounds]

@@ -15,7 +15,7 @@ from trivium.graph.onnx.load import load
 from trivium.mobilenet import mobilenet_v2
 from trivium.providers import registry
 from trivium.reports import text
-from trivium.reports.explanation import Explanation, describe
+from trivium.reports.explanation import Explanation
 
 _SHARES = {"npu": "block[1-7].*", "gpu": "block[89].*"}
 
@@ -33,10 +33,12 @@ def demo(output: Output, budget: Budget = 10.0, seconds: Seconds = 2.0, threads:
     output.document(result)
 
 
-def _race(model: Model, flags: ContextFlags, budget: float, seconds: float, output: Output) -> dict[str, Any]:
+def _race(
+    model: Model, flags: ContextFlags, budget: float | None, seconds: float, output: Output
+) -> dict[str, Any]:
     job = Job(flags.create(), model, InputFlags(), quiet=True)
     compiled = job.compile(CompileFlags(budget=budget))
-    explanation = describe(compiled.graph._outcome())
+    explanation = compiled.explanation()
     output.write(text.render(explanation, only=("Plan", "Notes", "Race")) + "\n")
     comparison = bench.compare(job, compiled, seconds)
     bench.show(comparison, output)
@@ -64,7 +66,7 @@ def _split(model: Model, flags: ContextFlags, output: Output) -> dict[str, Any]:
         compiled = Job(flags.create(), model, InputFlags(), quiet=True).compile(
             CompileFlags(pin=pins, budget=0)
         )
-        explanation = describe(compiled.graph._outcome(), compiled.typical_trace())
+        explanation = compiled.explanation(traced=True)
         output.write(text.render(explanation, only=("Plan", "Devices", "Subgraphs", "Transfers", "Cuts")))
     except (DeviceError, UnsupportedError) as error:
         failure = str(error)

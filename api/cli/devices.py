@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from trivium.cli.flags import ContextFlags, Emulate
 from trivium.cli.output import Output
+from trivium.context import inventory_of
 from trivium.profiles.machine import Machine
 from trivium.providers import registry
 from trivium.providers.interface import Device, Missing
@@ -16,7 +17,7 @@ _ROLES = {"engine": "", "reference": "the reference", "last-resort": "the last r
 
 def devices(output: Output, emulate: Emulate = False) -> None:
     """List this machine's devices, and how to get those that are missing."""
-    found = registry.discover(ContextFlags(emulate=emulate).create()._inventory.options.emulate)
+    found = registry.discover(inventory_of(ContextFlags(emulate=emulate).create()).options.emulate)
     machine, present = Machine.current(), (*found.devices, *found.on_request)
     output.section("Devices", [str(machine), *device_table(present)])
     if found.missing:

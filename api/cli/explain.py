@@ -10,7 +10,6 @@ from trivium.cli.flags import CompileFlags, ContextFlags, InputFlags, ModelPath,
 from trivium.cli.job import Job
 from trivium.cli.output import Output, notice
 from trivium.reports import page, text
-from trivium.reports.explanation import describe
 
 
 def explain(
@@ -30,8 +29,7 @@ def explain(
     files.check_writable(html, model, inputs.archive, tuning.plan, tuning.profile)
     job = Job(context.create(), model, inputs)
     compiled = job.compile(tuning)
-    spans = compiled.typical_trace()
-    explanation = describe(compiled.graph._outcome(), spans)
+    explanation = compiled.explanation(traced=True)
     if job.is_made_up:
         explanation.notes.append("The inputs were made up.")
     if html is not None:

@@ -10,7 +10,7 @@ import typer
 
 from trivium.context import Context, create_context
 from trivium.graph.errors import DataError
-from trivium.tuner.options import DEFAULT_BUDGET, PowerPreference
+from trivium.tuner.options import PowerPreference
 
 
 def option(*names: str, help: str, value: str | None = None, panel: str | None = None) -> Any:
@@ -42,8 +42,13 @@ Tolerance = Annotated[
     ),
 ]
 Budget = Annotated[
-    float,
-    option("--budget", value="SECONDS", help="Time for tuning; 0 plans from estimates.", panel=_TUNING),
+    float | None,
+    option(
+        "--budget",
+        value="SECONDS",
+        help="Time for tuning: 30 by default; 0 plans from estimates.",
+        panel=_TUNING,
+    ),
 ]
 Seconds = Annotated[float, option("--seconds", value="SECONDS", help="How long to race.")]
 
@@ -87,7 +92,7 @@ class CompileFlags:
             panel=_TUNING,
         ),
     ] = None
-    budget: Budget = DEFAULT_BUDGET
+    budget: Budget = None
     profile: Annotated[
         Path | None, option("--profile", value="FILE", help="Plan from a saved profile.", panel=_TUNING)
     ] = None

@@ -5,13 +5,13 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from trivium.cli.feeds import choose_shapes, read_inputs
 from trivium.cli.flags import CompileFlags, InputFlags
 from trivium.cli.output import notice
-from trivium.compiled import Graph
-from trivium.context import Context
+from trivium.compiled import Graph, scheduler_of
+from trivium.context import Context, tuner_for
 from trivium.graph.errors import DataError
 from trivium.graph.model import Model
 from trivium.graph.onnx.load import load, promote
@@ -19,11 +19,13 @@ from trivium.graph.passes.fold import fold
 from trivium.inputs import Inputs
 from trivium.partitioner import plan_file
 from trivium.reports import wording
-from trivium.scheduler.frame import Span
+from trivium.runtime.frame import Span
 from trivium.tuner.options import CompileOptions
-from trivium.tuner.routing import Route
 from trivium.tuner.samples import Feed, UnfitSamples, make_up
 from trivium.tuner.tuner import Tuner
+
+if TYPE_CHECKING:
+    from trivium.reports.explanation import Explanation
 
 _Result = TypeVar("_Result")
 
@@ -34,20 +36,22 @@ class Compiled:
 
     graph: Graph
     feed: Feed
-    route: Route
 
     def run(self) -> dict[str, Any]:
-        """As `graph.run`, but without starting to compile for other shapes, which no command will see."""
-        outputs = self.route.run(list(self.feed.values()))
-        return dict(zip(self.graph._output_names, outputs, strict=True))
+        return self.graph.run(self.feed)
 
     def trace(self) -> list[Span]:
-        program = self.route.failover.active.program
-        return program.trace([self.feed[name] for name in program.model.inputs])
+        return scheduler_of(self.graph).trace(list(self.feed.values()))
+
+    def explanation(self, *, traced: bool = False) -> Explanation:
+        """With `traced`, each step has a measured time."""
+        from trivium.reports.explanation import of_graph
+
+        return of_graph(scheduler_of(self.graph), self.typical_trace() if traced else ())
 
     def typical_trace(self) -> list[Span]:
         """Of a few traced runs, the one of median length."""
-        self.run()
+        self.trace()
         traces = [self.trace()]
         while len(traces) < 9 and sum(map(_length, traces)) < 0.5:
             traces.append(self.trace())
@@ -75,9 +79,10 @@ class Job:
     def is_made_up(self) -> bool:
         return self.given is None and bool(self.source.inputs)
 
-    def compile(self, flags: CompileFlags, *, any_shape: bool = False) -> Compiled:
+    def compile(self, flags: CompileFlags, *, any_shape: bool = False, background: bool = False) -> Compiled:
         """With `any_shape`, a cached plan for open shapes will do, so that a new length is not tuned for."""
         keywords, fixed = flags.keywords(), {}
+        keywords["background"] = background
         if flags.plan is not None and self.given is None and not self._flags.shapes:
             fixed = self._follow_plan(plan_file.load(flags.plan))
 
@@ -87,14 +92,13 @@ class Job:
             static = all(self.source.types[name].is_static for name in feed)
             chosen = self.given is not None if static else not any_shape
             graph = self.context.compile(self.source, samples=[feed] if chosen else None, **keywords)
-            router = graph._router
-            route = router.latest = router.route(list(feed.values()))
-            return Compiled(graph, feed, route)
+            scheduler_of(graph).prepare(list(feed.values()))
+            return Compiled(graph, feed)
 
         return self.attempt(work)
 
     def tuner(self, options: CompileOptions) -> Tuner:
-        return Tuner(self.source, self.context._inventory, options, self.context._cache)
+        return tuner_for(self.context, self.source, options)
 
     def attempt(self, work: Callable[[Feed], _Result]) -> _Result:
         """Do the work on the given inputs, or on made-up ones that the model accepts."""

@@ -16,11 +16,12 @@ from trivium.cli import files
 from trivium.cli.flags import Budget, ContextFlags, Devices, Emulate, InputFlags, Threads, Tolerance, option
 from trivium.cli.job import Job
 from trivium.cli.output import Output
+from trivium.context import inventory_of
 from trivium.graph.errors import DataError
+from trivium.options import compile_options
 from trivium.profiles.profile import CopyCost, ModelProfile, Profile
 from trivium.reports import wording
 from trivium.tuner import offline
-from trivium.tuner.options import DEFAULT_BUDGET, CompileOptions
 
 
 def profile(
@@ -34,20 +35,20 @@ def profile(
     emulate: Emulate = False,
     threads: Threads = None,
     tolerance: Tolerance = None,
-    budget: Budget = DEFAULT_BUDGET,
+    budget: Budget = None,
 ) -> None:
     """Measure this machine's devices, for `trivium tune --profile` on any other."""
     files.check_writable(path, model, inputs.archive)
     if model is None and (inputs.has_files or inputs.shapes):
         raise DataError("inputs are given, but no model. Name one: trivium profile MODEL --inputs FILE.")
     context = ContextFlags(devices=devices, emulate=emulate, threads=threads).create()
-    options = CompileOptions(tolerance, budget=budget)
+    options = compile_options({"tolerance": tolerance, "budget": budget})
     job = None if model is None else Job(context, model, inputs)
     with progress.shown(math.inf) as clock:
-        result = offline.profile_machine(context._inventory, clock)
+        result = offline.profile_machine(inventory_of(context), clock)
     if job is not None:
         tuner, machine = job.tuner(options), result
-        with progress.shown(budget) as clock:
+        with progress.shown(options.budget) as clock:
             timed = job.attempt(lambda feed: offline.profile_model(tuner, [feed], machine, clock))
         result = dataclasses.replace(result, models=(timed,))
     if path is not None:

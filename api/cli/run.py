@@ -8,11 +8,13 @@ from typing import Annotated, Any
 
 import numpy as np
 
+from trivium import options
 from trivium.cli import files
 from trivium.cli.flags import CompileFlags, ContextFlags, InputFlags, ModelPath, option
 from trivium.cli.job import Job
 from trivium.cli.output import Output
 from trivium.graph.model import ValueType
+from trivium.options import TuningKeywords
 from trivium.reports import wording
 
 
@@ -31,7 +33,10 @@ def run(
     job = Job(context.create(), model, inputs)
     if path is not None:
         files.check_single(path, len(set(job.source.outputs)))
-    compiled = job.compile(tuning, any_shape=True)
+    # One request never repays tuning, so it takes the best plan at hand unless a budget says otherwise.
+    compiled = job.compile(
+        tuning, any_shape=True, background="budget" not in options.given(vars(tuning), TuningKeywords)
+    )
     start = time.perf_counter()
     values = compiled.run()
     seconds = time.perf_counter() - start

@@ -13,11 +13,12 @@ from typing import Annotated, Any
 from trivium.cli.flags import CompileFlags, ContextFlags, InputFlags, ModelPath, option
 from trivium.cli.job import Job
 from trivium.cli.output import Output
+from trivium.context import inventory_of
 from trivium.graph.errors import DataError
+from trivium.options import compile_options
 from trivium.serving.limits import MAX_BATCH, MAX_REQUEST_BYTES, check_name, name_of
-from trivium.tuner.accuracy import tolerance_for
-from trivium.tuner.options import CompileOptions
 from trivium.tuner.samples import make_up
+from trivium.tuner.verify.accuracy import tolerance_for
 
 _SERVER, _CLUSTER = "Server", "On Ray (in this process if neither is given)"
 _GRACE_SECONDS = 20
@@ -72,10 +73,10 @@ def serve(
         )
     job = Job(context.create(), model, inputs, quiet=True)
     describe(name, job.source)
-    chosen = job.context._inventory.options
+    chosen = inventory_of(job.context).options
     keywords = tuning.keywords()
     keywords["samples"] = job.given or (make_up(job.source, job.shapes) if inputs.shapes else None)
-    tolerance = tolerance_for(job.source, chosen, CompileOptions(tuning.tolerance, keywords["pin"]))
+    tolerance = tolerance_for(job.source, chosen, compile_options(keywords))
 
     # Listening comes first, so that a port in use is reported before any time goes into tuning.
     with _listen(host, port) as listener, _on_signals(signal.default_int_handler):

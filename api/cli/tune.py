@@ -11,14 +11,16 @@ from trivium.cli import files
 from trivium.cli.flags import CompileFlags, ContextFlags, InputFlags, ModelPath, option
 from trivium.cli.job import Job
 from trivium.cli.output import Output
+from trivium.compiled import scheduler_of
+from trivium.context import inventory_of
 from trivium.graph.errors import DataError
+from trivium.options import compile_options
 from trivium.partitioner import plan_file
-from trivium.profiles.profile import Profile
+from trivium.profiles.cache import Cache
 from trivium.reports import text, wording
 from trivium.reports.explanation import describe
-from trivium.tuner.evidence import Outcome
 from trivium.tuner.offline import plan_from_profile
-from trivium.tuner.options import CompileOptions
+from trivium.tuner.report import PlanReport
 
 
 def tune(
@@ -33,12 +35,12 @@ def tune(
     files.check_writable(path, model, inputs.archive, tuning.profile)
     job = Job(context.create(), model, inputs)
     if tuning.profile is None:
-        outcome = job.compile(tuning).graph._outcome()
+        report = scheduler_of(job.compile(tuning).graph).report()
     else:
-        outcome = _from_profile(job, inputs, tuning, Profile.load(tuning.profile))
+        report = _from_profile(job, inputs, tuning)
     if path is not None:
-        plan_file.save(path, outcome.saved())
-    explanation = describe(outcome)
+        plan_file.save(path, report.saved())
+    explanation = describe(report)
     output.write(text.render(explanation, only=("Plan", "Devices", "Notes", "Race", "Subgraphs", "Cuts")))
     if path is None:
         output.write("\nTo save it, add -o plan.json.")
@@ -49,11 +51,11 @@ def tune(
     output.document(explanation)
 
 
-def _from_profile(job: Job, inputs: InputFlags, tuning: CompileFlags, profile: Profile) -> Outcome:
+def _from_profile(job: Job, inputs: InputFlags, tuning: CompileFlags) -> PlanReport:
     if tuning.plan is not None:
         raise DataError("--plan fixes every placement, so it cannot be given with --profile. Drop one.")
     sizes = job.shapes if inputs.shapes else None
     if job.given is not None:
         sizes = {name: value.shape for name, value in job.given.items() if isinstance(value, np.ndarray)}
-    options = CompileOptions(tuning.tolerance, tuning.pins(), tuning.budget, profile)
-    return plan_from_profile(job.source, job.context._inventory.options, options, job.context._cache, sizes)
+    options = compile_options(tuning.keywords())
+    return plan_from_profile(job.source, inventory_of(job.context).options, options, Cache(), sizes)

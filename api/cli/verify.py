@@ -12,10 +12,11 @@ from trivium import progress
 from trivium.cli.flags import ContextFlags, Devices, Emulate, InputFlags, ModelPath, Threads, Tolerance
 from trivium.cli.job import Job
 from trivium.cli.output import Output
+from trivium.options import compile_options
 from trivium.reports import wording
-from trivium.tuner.audit import Finding, audit
-from trivium.tuner.options import DEFAULT_BUDGET, CompileOptions
+from trivium.tuner.options import DEFAULT_BUDGET
 from trivium.tuner.samples import Feed
+from trivium.tuner.verify.audit import Finding, audit
 
 
 def verify(
@@ -29,7 +30,7 @@ def verify(
 ) -> None:
     """Compare each device with the reference, and name the first tensor that differs."""
     job = Job(ContextFlags(devices=devices, emulate=emulate, threads=threads).create(), model, inputs)
-    tuner = job.tuner(CompileOptions(tolerance))
+    tuner = job.tuner(compile_options({"tolerance": tolerance}))
 
     def check(feed: Feed) -> list[Finding]:
         with progress.shown(DEFAULT_BUDGET) as clock:

@@ -12,7 +12,7 @@ from trivium.cluster.options import Keywords, Options, check_count
 from trivium.cluster.runtime import require
 from trivium.cluster.shipping import SharedModel, anchored, opened
 from trivium.serving.limits import MAX_BATCH, MAX_REQUEST_BYTES, check_name, name_of
-from trivium.tuner.accuracy import tolerance_for
+from trivium.tuner.verify.accuracy import tolerance_for
 
 if TYPE_CHECKING:
     from ray.serve import Application

@@ -17,8 +17,8 @@ from trivium.partitioner.units import tied_tasks
 from trivium.profiles.estimate import estimate
 from trivium.profiles.profile import DeviceProfile
 from trivium.reports import wording
-from trivium.tuner.costs import skeleton
-from trivium.tuner.instance import Instance
+from trivium.runtime.plans import skeleton
+from trivium.runtime.specialised import SpecialisedModel
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Piece:
     received_bytes: int
 
 
-def cut(instance: Instance, surveys: Sequence[Survey]) -> list[Piece]:
+def cut(instance: SpecialisedModel, surveys: Sequence[Survey]) -> list[Piece]:
     """The stages in running order."""
     model, sized = instance.model, instance.sized
     if len(model.operations) < len(surveys):
@@ -103,7 +103,9 @@ def _names(surveys: Sequence[Survey]) -> list[str]:
     return [f"worker {number}" for number in range(1, len(surveys) + 1)]
 
 
-def _problem(instance: Instance, surveys: Sequence[Survey], nbytes: Mapping[str, int]) -> PipelineProblem:
+def _problem(
+    instance: SpecialisedModel, surveys: Sequence[Survey], nbytes: Mapping[str, int]
+) -> PipelineProblem:
     """Only weights take memory in it. Room for the largest operation's tensors is set aside."""
     model, nodes = instance.model, dict(zip(_names(surveys), surveys, strict=True))
     seconds = {name: _seconds(instance, survey) for name, survey in nodes.items()}
@@ -144,7 +146,7 @@ def _balanced(problem: PipelineProblem, weight_bytes: int) -> Sequence[Stage]:
     return balance(problem)
 
 
-def _seconds(instance: Instance, survey: Survey) -> dict[str, float]:
+def _seconds(instance: SpecialisedModel, survey: Survey) -> dict[str, float]:
     """Each operation's time on the node's best device. Shape arithmetic costs only its overhead."""
     choices = []
     for profile in survey.profiles:

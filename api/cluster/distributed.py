@@ -22,7 +22,7 @@ from trivium.graph.model import Model, ValueType
 from trivium.inputs import Inputs
 from trivium.providers.interface import KINDS
 from trivium.reports import wording
-from trivium.scheduler.exhaustion import out_of_memory
+from trivium.runtime.exhaustion import out_of_memory
 from trivium.scheduler.ordered import Ordered
 
 if TYPE_CHECKING:

@@ -25,31 +25,32 @@ from trivium.graph.operators import is_random
 from trivium.graph.passes.fold import fold
 from trivium.partitioner.problem import Link
 from trivium.reports import wording
-from trivium.tuner import accuracy
-from trivium.tuner.instance import Instance
+from trivium.runtime.specialised import SpecialisedModel
+from trivium.tuner import policy
 from trivium.tuner.pins import pin_for
 from trivium.tuner.samples import Feed, guess_shapes, make_up
+from trivium.tuner.verify import accuracy
 
 logger = logging.getLogger(__name__)
 
 _SMALL_BYTES, _LARGE_BYTES, _TRIALS = 1 << 10, 4 << 20, 3
 
 
-def sized(source: Model, options: Options) -> Instance:
+def sized(source: Model, options: Options) -> SpecialisedModel:
     """The folded model, with the input sizes at which to balance its stages."""
     model = fold(source)
     if options.samples:
         shapes = {name: value.shape for name, value in options.samples[0].items() if hasattr(value, "shape")}
     else:
         shapes = guess_shapes(source)
-    instance = Instance(source, model, shapes)
+    instance = SpecialisedModel(source, model, shapes)
     try:
         _ = instance.sized
     except DataError as error:
         if options.samples:
             raise
         logger.info("the guessed sizes do not suit the model, so open sizes count as 1: %s", error)
-        return Instance(source, model, {})
+        return SpecialisedModel(source, model, {})
     return instance
 
 
@@ -83,7 +84,11 @@ def _link(small: float, large: float) -> Link:
 
 class Pipeline:
     def __init__(
-        self, instance: Instance, options: Options, members: Sequence[Member], surveys: Sequence[Survey]
+        self,
+        instance: SpecialisedModel,
+        options: Options,
+        members: Sequence[Member],
+        surveys: Sequence[Survey],
     ) -> None:
         self._source, self._model, self._options = instance.source, instance.model, options
         self._pieces = cut(instance, surveys)
@@ -193,7 +198,7 @@ class Pipeline:
                 return
         share = tolerance / len(self._pieces)
         if self._options.compile.tolerance is None:  # A loose one, once given, would permit lower precision.
-            share = min(share, accuracy.LEAST_HALF_TOLERANCE / 2)
+            share = min(share, policy.LEAST_HALF_TOLERANCE / 2)
         error, note = self._error([await self._run(feed) for feed in feeds], known), ""
         for tighter in (share, share / 10):
             if error > tolerance:

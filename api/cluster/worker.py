@@ -17,16 +17,17 @@ import ray
 from trivium.cluster.allotment import RESERVE, Allotment
 from trivium.cluster.options import Options
 from trivium.cluster.shipping import SharedModel
-from trivium.compiled import Graph
+from trivium.compiled import Graph, scheduler_of
+from trivium.context import inventory_of
 from trivium.profiles.cache import Cache
 from trivium.profiles.measure import device_profile
 from trivium.profiles.profile import DeviceProfile
 from trivium.providers.interface import Settings
+from trivium.runtime.compiler import Compiler
+from trivium.runtime.heap import return_memory
 from trivium.scheduler.replicas import Hardware
-from trivium.tuner.compiler import Compiler
-from trivium.tuner.heap import return_memory
-from trivium.tuner.reference import Reference
 from trivium.tuner.samples import Feed
+from trivium.tuner.verify.reference import Reference
 
 
 class Unloaded(Exception):
@@ -108,8 +109,8 @@ class Worker:
         return Status(
             graph.devices,
             graph.explain(operations=operations) if explained else "",
-            graph._inventory.options.threads,
-            graph._source.weight_bytes,
+            scheduler_of(graph).tuner.constraints.settings.threads,
+            scheduler_of(graph).model.weight_bytes,
             f"This node has GPUs that Ray hands out, and this worker has none. {RESERVE}" * unused,
         )
 
@@ -117,7 +118,7 @@ class Worker:
         """The speeds of the devices that this worker may use."""
         context = Allotment.current().context(options.context, turn)
         devices = [d for d in context.devices if d.role != "last-resort"] or context.devices
-        threads, measuring = context._inventory.options.threads, options.compile.budget > 0
+        threads, measuring = inventory_of(context).options.threads, options.compile.budget > 0
         return [device_profile(d, threads, Cache(), measuring and not d.emulated) for d in devices]
 
     def offer(self, nbytes: int, count: int) -> tuple[list[Any], float]:
@@ -140,7 +141,10 @@ class Worker:
 
     def reference(self, job: Job, feeds: Sequence[Feed], turn: int) -> list[Feed]:
         """The reference's outputs for the job's model."""
-        model, inventory = job.model.open(), Allotment.current().context(job.options.context, turn)._inventory
+        model, inventory = (
+            job.model.open(),
+            inventory_of(Allotment.current().context(job.options.context, turn)),
+        )
         reference = Reference(inventory, Compiler(Cache()), Settings(threads=inventory.options.threads))
         known = reference.evaluate(model, feeds)
         # The next call runs on another thread, whose allocator would not reuse what this one has freed.
@@ -156,7 +160,7 @@ class Worker:
         with self._lock:
             start = self._usage.clock(1)
         try:
-            outputs = graph._submit(inputs).result()
+            outputs = graph.submit(inputs).result()
         finally:
             with self._lock:
                 end = self._usage.clock(-1)

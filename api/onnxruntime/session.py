@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from trivium import context
+from trivium.compiled import scheduler_of
 from trivium.graph.errors import DataError, TriviumError, UnsupportedError
 from trivium.graph.model import Model
 from trivium.graph.onnx.load import with_any_shape
@@ -103,7 +104,7 @@ class InferenceSession:
             else:
                 callback([future.result()[name] for name in names], user_data, "")
 
-        self.graph._submit(input_feed).add_done_callback(finish)
+        self.graph.submit(input_feed).add_done_callback(finish)
 
     def run_with_ort_values(
         self,
@@ -168,8 +169,10 @@ class InferenceSession:
         if getattr(self._session_options, "use_deterministic_compute", False):
             # Measured tuning could choose another engine for another call, or in another process.
             options.setdefault("budget", 0)
+        if options.get("samples") is None:
+            options.setdefault("background", True)
         self.graph = context.compile(self._as_requested(), **options)
-        self._compiled_with, self._source = options, self.graph._source
+        self._compiled_with, self._source = options, scheduler_of(self.graph).model
         self._output_names = self._source.outputs
         self._known_outputs = frozenset(self._output_names)
 
@@ -213,7 +216,7 @@ class InferenceSession:
 
     def _admit_scalars(self, feed: Mapping[str, Any]) -> bool:
         """onnxruntime takes any shape for an input that is declared a scalar, and clients rely on it."""
-        source = self.graph._source
+        source = scheduler_of(self.graph).model
         scalars = [name for name in source.inputs if source.declared[name].shape == ()]
         if not (isinstance(feed, Mapping) and any(getattr(feed.get(name), "ndim", 0) for name in scalars)):
             return False

@@ -9,20 +9,38 @@ import msgspec
 
 from trivium.partitioner.plan import Plan, Subgraph
 from trivium.providers.interface import Device, Settings
+from trivium.reports import phrases
 from trivium.reports.reasons import CutRow, OperationRow, Reasons
-from trivium.scheduler.frame import Span
-from trivium.scheduler.order import sequence
-from trivium.tuner.evidence import Entry, Outcome
+from trivium.runtime.frame import Span
+from trivium.runtime.steps import sequence
+from trivium.scheduler.scheduler import Scheduler
+from trivium.scheduler.statistics import arithmetic_shares
+from trivium.tuner.report import PlanReport, Trial
 
 FORMAT_VERSION = 1
 
 
-class DeviceRow(msgspec.Struct):
+class DeviceRow(msgspec.Struct, omit_defaults=True):
     id: str
     kind: str
     name: str
     emulated: bool
     operations: int
+    share: float | None = None
+    """Its part of the arithmetic, from 0 to 1."""
+    timed: bool | None = None
+    """Whether its predicted times rest on timings of this model. If not, they only serve to rank plans."""
+
+
+class CandidateRow(msgspec.Struct):
+    label: str
+    outcome: str
+    subgraphs: int
+    emulated: bool
+    predicted: float | None
+    measured: float | None
+    spread: float | None
+    error: float | None
 
 
 class SubgraphRow(msgspec.Struct):
@@ -80,12 +98,14 @@ class Explanation(msgspec.Struct, kw_only=True):
     overlap: bool
     shapes: dict[str, tuple[int, ...]]
     """The input shapes at which the times hold."""
+    any_shapes: bool | msgspec.UnsetType = msgspec.UNSET
+    """Whether the plan takes other shapes too."""
     kinds: list[str]
     devices: list[DeviceRow]
     """All that were considered."""
     avoided: dict[str, str]
     notes: list[str]
-    race: list[Entry]
+    race: list[CandidateRow]
     subgraphs: list[SubgraphRow]
     transfers: list[TransferRow]
     cuts: list[CutRow]
@@ -95,40 +115,60 @@ class Explanation(msgspec.Struct, kw_only=True):
     folded: list[FoldedRow]
     rewritten: list[RewrittenRow]
 
+    def is_timed(self, device_id: str) -> bool:
+        return any(device.id == device_id and device.timed is not False for device in self.devices)
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether `predicted` may be shown as a prediction."""
+        return all(self.is_timed(device.id) for device in self.devices if device.operations)
+
     def label(self, name: str) -> str:
         """A device id or a memory space as reports show it."""
         emulated = any(device.emulated and device.id == name for device in self.devices)
         return f"{name} (emulated)" if emulated else name
 
 
-def describe(outcome: Outcome, spans: Sequence[Span] = ()) -> Explanation:
+def of_graph(scheduler: Scheduler, spans: Sequence[Span] = ()) -> Explanation:
+    """The plan of the latest request, with notes on what serves `map`."""
+    explanation = describe(scheduler.report(), spans)
+    explanation.notes += phrases.throughput(scheduler.throughput_report())
+    return explanation
+
+
+def describe(report: PlanReport, spans: Sequence[Span] = ()) -> Explanation:
     """`spans`, from a traced run of this plan, give each step a measured time."""
-    plan, evidence, instance = outcome.plan, outcome.evidence, outcome.instance
-    reasons = Reasons(outcome)
+    plan, tuning, specialised = report.plan, report.tuning, report.specialised
+    reasons = Reasons(report)
     timeline = _timeline(plan, spans)
     traced = timeline if spans else []
     subgraph_times = {step.subgraph: step.seconds for step in traced}
     transfer_times = {step.transfer: step.seconds for step in traced}
     counts = Counter(device.id for device in plan.placement.values())
-    devices = reasons.devices.values()
+    shares = {device.id: share for device, share in arithmetic_shares(specialised, plan).items()}
+    devices, timed = reasons.devices.values(), report.profile.models[0].operations
     stand_ins = {device.space for device in devices if device.emulated}
-    source, model = instance.source, instance.model
-    kept = {*model.by_name, *model.origins.values(), *instance.rewrites}
+    source, model = specialised.source, specialised.model
+    kept = {*model.by_name, *model.origins.values(), *specialised.rewrites}
     return Explanation(
-        origin=evidence.origin,
-        verification=evidence.verification,
-        error=evidence.error,
-        tolerance=evidence.tolerance,
+        origin=phrases.origin(tuning),
+        verification=tuning.verification,
+        error=tuning.error,
+        tolerance=tuning.tolerance,
         predicted=plan.predicted,
-        measured=evidence.measured,
+        measured=tuning.measured,
         emulated=any(subgraph.device.emulated for subgraph in plan.subgraphs),
         overlap=plan.overlap,
-        shapes={name: tuple(map(int, shape)) for name, shape in instance.sizes.items()},
+        shapes={name: tuple(map(int, shape)) for name, shape in specialised.sizes.items()},
+        any_shapes=not specialised.fixed and any(not source.types[name].is_static for name in source.inputs),
         kinds=list(plan.kinds) or ["cpu"],
-        devices=[DeviceRow(d.id, d.kind, d.name, d.emulated, counts[d.id]) for d in devices],
-        avoided=dict(outcome.avoided),
-        notes=list(evidence.notes),
-        race=list(evidence.race),
+        devices=[
+            DeviceRow(d.id, d.kind, d.name, d.emulated, counts[d.id], shares.get(d.id, 0.0), d.id in timed)
+            for d in devices
+        ],
+        avoided=dict(report.avoided),
+        notes=list(tuning.notes),
+        race=[_candidate(each) for each in tuning.trials],
         subgraphs=[_subgraph(each, subgraph_times.get(index)) for index, each in enumerate(plan.subgraphs)],
         transfers=[
             TransferRow(
@@ -148,7 +188,7 @@ def describe(outcome: Outcome, spans: Sequence[Span] = ()) -> Explanation:
         folded=[FoldedRow(op.name, op.op_type) for op in source.operations if op.name not in kept],
         rewritten=[
             RewrittenRow(name, source.by_name[name].op_type if name in source.by_name else "", form)
-            for name, form in instance.rewrites.items()
+            for name, form in specialised.rewrites.items()
         ],
     )
 
@@ -163,6 +203,13 @@ def changed_settings(device: Device, settings: Settings) -> dict[str, str]:
     if settings.concurrency != 1:
         changed["concurrency"] = str(settings.concurrency)
     return changed | dict(settings.options)
+
+
+def _candidate(trial: Trial) -> CandidateRow:
+    times = trial.predicted, trial.measured, trial.spread
+    return CandidateRow(
+        trial.label, phrases.outcome(trial), trial.subgraphs, trial.emulated, *times, trial.error
+    )
 
 
 def _subgraph(subgraph: Subgraph, measured: float | None) -> SubgraphRow:

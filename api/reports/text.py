@@ -8,10 +8,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from trivium.reports import wording
-from trivium.reports.explanation import Explanation, describe
+from trivium.reports.explanation import Explanation
 from trivium.reports.reasons import CutRow, OperationRow
 from trivium.reports.wording import EMULATED, count, duration, printable, size, table
-from trivium.tuner.evidence import Outcome
 
 _Item = TypeVar("_Item")
 
@@ -22,10 +21,6 @@ _MOST_NAMES = 3
 _MOST_REFUSALS = 4
 _PARTICULARS = re.compile(r"(?<!\w)'[^']*'|\w*\[[^]]*]|\b\d[\d.]*( [mu]?s\b)?")
 """The names, types and numbers by which reasons of one kind differ."""
-
-
-def explain(outcome: Outcome, *, operations: bool = False) -> str:
-    return render(describe(outcome), operations=operations)
 
 
 def render(explanation: Explanation, *, operations: bool = False, only: Collection[str] = ()) -> str:
@@ -76,23 +71,31 @@ class _Report:
 
     def summary(self) -> Iterator[str]:
         explanation = self._explanation
-        time = f"predicted {duration(explanation.predicted)}"
-        if explanation.overlap:
-            time += " before steps overlap"
+        times = []
+        if explanation.is_calibrated:
+            times.append(
+                f"predicted {duration(explanation.predicted)}{' before steps overlap' * explanation.overlap}"
+            )
         if explanation.measured is not None:
-            time += f", measured {duration(explanation.measured)}"
+            times.append(f"measured {duration(explanation.measured)}")
+        time = ", ".join(times) or "not measured"
         yield headline(explanation)
         yield f"origin    {explanation.origin}"
         yield f"accuracy  {accuracy(explanation)}"
         yield f"time      {time}{' (emulated)' * explanation.emulated}"
-        if explanation.shapes:
-            shapes = [f"{name} {wording.shape(sizes)}" for name, sizes in explanation.shapes.items()]
-            yield f"inputs    {self._names(shapes, 6)}"
+        shapes = self._names([f"{n} {wording.shape(sizes)}" for n, sizes in explanation.shapes.items()], 6)
+        if explanation.any_shapes is True:
+            yield "inputs    any shapes" + f"; the figures are for {shapes}" * bool(shapes)
+        elif shapes:
+            yield f"inputs    {shapes}"
 
     def devices(self) -> Iterator[str]:
         devices = self._explanation.devices
-        rows = [(self._label(d.id), d.kind, f"{d.operations:,}", d.name) for d in devices]
-        yield from table(("device", "kind", "operations", "name"), rows, ["operations"])
+        header = "device", "kind", "arithmetic", "operations", "name"
+        rows = [
+            (self._label(d.id), d.kind, wording.share(d.share), f"{d.operations:,}", d.name) for d in devices
+        ]
+        yield from table(header, rows, header[2:4])
         if any(device.emulated for device in devices):
             yield EMULATED
 
@@ -120,7 +123,7 @@ class _Report:
                 str(index),
                 self._label(each.device),
                 f"{each.operations:,}",
-                duration(each.predicted),
+                duration(each.predicted if self._explanation.is_timed(each.device) else None),
                 duration(each.measured),
                 " ".join(map("=".join, each.settings.items())),
                 each.first if each.operations == 1 else f"{each.first} .. {each.last}",
@@ -140,7 +143,7 @@ class _Report:
                 self._label(each.source),
                 self._label(each.target),
                 size(each.nbytes),
-                duration(each.predicted or None),
+                duration(each.predicted if each.predicted and self._explanation.is_calibrated else None),
                 duration(each.measured),
                 each.tensor,
             )
@@ -159,7 +162,7 @@ class _Report:
         self.shortened = True
         groups: dict[str, list[CutRow]] = defaultdict(list)
         for cut in cuts:
-            groups[_kind_of(cut.cause)].append(cut)
+            groups[_kind_of(cut.cause, notable=cut.notable)].append(cut)
         commonest = self._some(sorted(groups.items(), key=lambda each: -len(each[1])), _MOST_ROWS)
         for _, group in commonest:
             names = self._names(list(dict.fromkeys(cut.operation for cut in group)))
@@ -178,7 +181,7 @@ class _Report:
             yield from (f"    {line}" for line in (self._each if self._everything else self._together)(rows))
         if rest := len(self._explanation.operations) - sum(len(rows) for _, rows in shown):
             yield f"and {count(rest, 'operation')} with other reasons"
-        if any(row.alternatives for row in self._explanation.operations):
+        if any(self._changes(row) for row in self._explanation.operations):
             yield "A signed time is the predicted change if that one operation moved to that device."
 
     def rewritten(self) -> Iterator[str]:
@@ -203,9 +206,15 @@ class _Report:
 
     def _each(self, rows: Sequence[OperationRow]) -> Iterator[str]:
         for row in rows:
-            moves = "".join(f"; {self._label(d)} {wording.change(c)}" for d, c in row.alternatives.items())
-            yield f"{row.name} ({row.type}): {duration(row.predicted)}{moves}"
+            moves = "".join(f"; {self._label(d)} {wording.change(c)}" for d, c in self._changes(row).items())
+            time = f": {duration(row.predicted)}" * self._explanation.is_timed(row.device)
+            yield f"{row.name} ({row.type}){time}{moves}"
             yield from (f"    not {self._label(device)}: {why}" for device, why in row.refusals.items())
+
+    def _changes(self, row: OperationRow) -> dict[str, float]:
+        """Those of its alternatives whose cost is known from timings."""
+        is_timed = self._explanation.is_timed
+        return {d: change for d, change in row.alternatives.items() if is_timed(d) and is_timed(row.device)}
 
     def _together(self, rows: Sequence[OperationRow]) -> Iterator[str]:
         self.shortened = True
@@ -219,17 +228,19 @@ class _Report:
                 refused[device].append(row)
         for device, seconds in changes.items():
             extent = " to ".join(dict.fromkeys(map(wording.change, (min(seconds), max(seconds)))))
-            yield f"{self._label(device)} could take {len(seconds):,}: {extent} each"
+            known = self._explanation.is_timed(device) and self._explanation.is_timed(rows[0].device)
+            yield f"{self._label(device)} could take {len(seconds):,}" + f": {extent} each" * known
         for device, its_rows in refused.items():
             yield from self._refusals(device, its_rows)
 
     def _refusals(self, device: str, rows: Sequence[OperationRow]) -> Iterator[str]:
         kinds: dict[str, list[OperationRow]] = defaultdict(list)
         for row in rows:
-            kinds[_kind_of(row.refusals[device])].append(row)
+            kinds[_kind_of(row.refusals[device], notable=device in row.failed)].append(row)
         # A device that failed matters more than any number of operations that it declined.
-        ranked = sorted(kinds, key=lambda kind: (not _is_failure(kind), -len(kinds[kind])))
-        room = _MOST_REFUSALS + min(_MOST_ROWS, sum(map(_is_failure, kinds)))
+        failures = {kind for kind, group in kinds.items() if device in group[0].failed}
+        ranked = sorted(kinds, key=lambda kind: (kind not in failures, -len(kinds[kind])))
+        room = _MOST_REFUSALS + min(_MOST_ROWS, len(failures))
         for group in (kinds[kind] for kind in ranked[:room]):
             names, reasons = [row.name for row in group], [row.refusals[device] for row in group]
             yield f"{self._label(device)} refuses {self._names(names, 1)}: {_example(reasons)}"
@@ -256,12 +267,9 @@ class _Report:
         return items[:most]
 
 
-def _is_failure(reason: str) -> bool:
-    return "failed" in reason
-
-
-def _kind_of(reason: str) -> str:
-    return reason if _is_failure(reason) or reason.startswith("pinned") else _PARTICULARS.sub("", reason)
+def _kind_of(reason: str, *, notable: bool) -> str:
+    """What alike reasons have in common. They come from providers as prose, so this goes by their look."""
+    return reason if notable else _PARTICULARS.sub("", reason)
 
 
 def _example(reasons: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from trivium.partitioner.plan import Plan, Subgraph
 from trivium.providers.interface import HOST
 from trivium.reports.wording import count
-from trivium.scheduler.frame import Span
+from trivium.runtime.frame import Span
 
 _GAP = 1.05
 """Requests are laid end to end, this far apart."""

@@ -39,6 +39,18 @@ def spread(fraction: float | None) -> str:
     return ABSENT if fraction is None else f"{fraction:.1%}"
 
 
+def share(fraction: float | None) -> str:
+    """Never 0% or 100% for what is only nearly so."""
+    if fraction is None:
+        return ABSENT
+    return "<1%" if 0 < fraction < 0.01 else ">99%" if 0.99 < fraction < 1 else f"{fraction:.0%}"
+
+
+def rate(seconds: float) -> str:
+    requests = 1 / max(seconds, 1e-9)
+    return f"{requests:,.0f} requests a second" if requests >= 100 else f"{requests:.3g} requests a second"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 

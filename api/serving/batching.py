@@ -15,7 +15,7 @@ import numpy as np
 from trivium.graph.model import ValueType
 from trivium.inputs import Inputs
 from trivium.reports import wording
-from trivium.tuner import accuracy
+from trivium.tuner.verify import accuracy
 
 logger = logging.getLogger(__name__)
 

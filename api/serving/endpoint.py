@@ -17,7 +17,7 @@ from starlette.types import Receive, Scope, Send
 
 from trivium.graph.errors import DataError, DeviceError, TriviumError, UnsupportedError
 from trivium.graph.model import Model, ValueType
-from trivium.scheduler.exhaustion import out_of_memory
+from trivium.runtime.exhaustion import out_of_memory
 from trivium.serving import messages
 
 logger = logging.getLogger(__name__)

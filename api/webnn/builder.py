@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
+from trivium.compiled import scheduler_of
 from trivium.graph.errors import DataError
 from trivium.graph.onnx.export import to_proto
-from trivium.tuner.options import DEFAULT_BUDGET, CompileOptions
+from trivium.options import TuningKeywords, check_names, compile_options, samples_of, takes
+from trivium.tuner.options import CompileOptions
 from trivium.webnn.built import BuiltGraph
 from trivium.webnn.call import Call, Recipe
 from trivium.webnn.descriptors import DataType, Descriptor, as_data_type, describe, frozen_copy
@@ -74,15 +76,8 @@ class GraphBuilder(Operators[Operand]):
             raise TypeError(f"{value!r} is not {data_type}. Leave data_type out, and cast the operand.")
         return Operand(self, storage.descriptor, storage)
 
-    def build(
-        self,
-        outputs: Mapping[str, Operand],
-        *,
-        samples: Sequence[Mapping[str, Any]] | None = None,
-        tolerance: float | None = None,
-        pin: Mapping[str, str] | None = None,
-        budget: float = DEFAULT_BUDGET,
-    ) -> BuiltGraph:
+    @takes(TuningKeywords)
+    def build(self, outputs: Mapping[str, Operand], **keywords: Unpack[TuningKeywords]) -> BuiltGraph:
         """Plan, verify and prepare what these outputs need. The builder takes no more calls afterwards.
 
         The options are those of `Context.compile`; `pin` also takes operators' names, such as `"conv2d"`.
@@ -91,18 +86,16 @@ class GraphBuilder(Operators[Operand]):
         context = self._context
         if context is None:
             raise DataError("this builder has no context to build on. Use context.create_graph_builder().")
-        options = CompileOptions(tolerance, {} if pin is None else pin, budget)
-        feeds: list[Any] = [samples] if isinstance(samples, Mapping) else list(samples or ())
+        check_names(keywords, TuningKeywords)
+        options, feeds = compile_options(keywords), samples_of(keywords)
 
         def attempt(fetched: Collection[Storage]) -> tuple[BuiltGraph, set[Storage]]:
             """The graph, and the constants in device memory that it would copy out at every run."""
             lowered = self._lower(outputs, lambda storage: storage.home is None or storage in fetched)
             graph = BuiltGraph(context, lowered, _by_node(options, lowered), feeds)
-            if graph._router.latest is None:
+            if not scheduler_of(graph).has_plan:
                 return graph, set()
-            described = graph._router.latest
-            plan = context._plan(graph, *graph._storages(fixed=False))
-            graph._router.latest = described
+            plan = context._plan(graph, *graph._storages(fixed=False), reported=False)
             if lowered.resident:
                 context._plan(graph, *graph._storages(fixed=True))
             return graph, {

@@ -14,6 +14,7 @@ from trivium.graph.model import ValueType
 from trivium.inputs import Inputs
 from trivium.tuner.options import CompileOptions
 from trivium.tuner.samples import make_up
+from trivium.tuner.tuner import Tuner
 from trivium.webnn.descriptors import Descriptor, as_data_type
 from trivium.webnn.lowering import Lowered
 from trivium.webnn.storage import Storage
@@ -45,7 +46,7 @@ class BuiltGraph(Graph):
                 feed.update(zip(given.types, given.check(sample), strict=True))
             samples = [feed | {name: _like_weights(feed[name]) for name in self._resident} for feed in feeds]
         with progress.shown(options.budget) as clock:
-            super().__init__(context._inventory, context._cache, model, options, samples, clock)
+            super().__init__(Tuner(model, context._inventory, options, context._cache), samples, clock)
         self._inputs, self._output_names = given, tuple(lowered.outputs)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,17 +12,18 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
-from trivium.compiled import Graph
+from trivium.compiled import Graph, scheduler_of
 from trivium.graph.errors import DataError, DeviceError, UnsupportedError
 from trivium.partitioner.plan import Plan
 from trivium.providers.interface import Device, Store
+from trivium.scheduler.residency import home_of
+from trivium.scheduler.scheduler import Scheduler
 from trivium.tuner.inventory import Inventory, check_selector, matches
-from trivium.tuner.routing import Router
 from trivium.webnn import checks
 from trivium.webnn.built import BuiltGraph
 from trivium.webnn.descriptors import DataType, frozen_copy
 from trivium.webnn.dispatcher import Dispatcher, Storages
-from trivium.webnn.storage import Storage, home_of, memory_of
+from trivium.webnn.storage import Storage, memory_of
 from trivium.webnn.tensor import Tensor, storage_of
 from trivium.webnn.timeline import Timeline
 
@@ -55,7 +56,7 @@ class WebnnContext:
         self._timeline = Timeline()
         self._graphs: weakref.WeakSet[Graph] = weakref.WeakSet()
         self._tensors: weakref.WeakSet[Tensor] = weakref.WeakSet()
-        self._dispatchers: weakref.WeakKeyDictionary[Router, Dispatcher] = weakref.WeakKeyDictionary()
+        self._dispatchers: weakref.WeakKeyDictionary[Scheduler, Dispatcher] = weakref.WeakKeyDictionary()
         self._lost = Loss()
         self._lost.set_running_or_notify_cancel()
         self._cause: str | None = None
@@ -319,23 +320,27 @@ class WebnnContext:
         with self._lock:
             return list(self._dispatchers.values())
 
-    def _dispatcher(self, router: Router) -> Dispatcher:
+    def _dispatcher(self, scheduler: Scheduler) -> Dispatcher:
         with self._lock:
-            if router not in self._dispatchers:
-                self._dispatchers[router] = Dispatcher()
-            return self._dispatchers[router]
+            if scheduler not in self._dispatchers:
+                self._dispatchers[scheduler] = Dispatcher()
+            return self._dispatchers[scheduler]
 
     def _checked(self, graph: Graph, inputs: Tensors, outputs: Tensors) -> tuple[Storages, Storages]:
         self._check_alive()
         if not isinstance(graph, Graph):
             raise DataError(f"graph is a {type(graph).__name__}. Pass the result of build or compile.")
-        if graph._inventory is not self._inventory:
+        scheduler = scheduler_of(graph)
+        if scheduler.tuner.constraints.inventory is not self._inventory:
             raise DataError("the graph belongs to another context. Dispatch it there, or compile it here.")
-        router = graph._router
         sources = checks.storages(self, "input", inputs, graph.inputs)
         targets = checks.storages(self, "output", outputs, graph.outputs)
-        if router.tuner.is_open and not checks.named_sizes_agree(router.tuner.general, sources, targets):
-            checks.storages(self, "output", outputs, self._dispatcher(router).output_types(router, sources))
+        if scheduler.tuner.is_open and not checks.named_sizes_agree(
+            scheduler.tuner.general, sources, targets
+        ):
+            checks.storages(
+                self, "output", outputs, self._dispatcher(scheduler).output_types(scheduler, sources)
+            )
         checks.distinct(sources, targets)
         if waiting := [storage for storage in sources.values() if storage.deferred]:
             self.eager._compute(waiting)
@@ -343,23 +348,23 @@ class WebnnContext:
 
     def _bound(
         self, graph: Graph, inputs: Storages, outputs: Storages
-    ) -> tuple[Dispatcher, Router, Storages, Storages]:
+    ) -> tuple[Dispatcher, Scheduler, Storages, Storages]:
         """A dispatcher and its arguments, under the model's names and with the graph's own constants."""
-        router = graph._router
+        scheduler = scheduler_of(graph)
         if isinstance(graph, BuiltGraph):
             inputs = {**inputs, **graph._resident}
             outputs = {graph._model_outputs[name]: storage for name, storage in outputs.items()}
         checks.buffers(inputs, outputs)
-        return self._dispatcher(router), router, inputs, outputs
+        return self._dispatcher(scheduler), scheduler, inputs, outputs
 
-    def _plan(self, graph: Graph, inputs: Storages, outputs: Storages) -> Plan:
-        dispatcher, router, inputs, outputs = self._bound(graph, inputs, outputs)
-        return self._timeline.now(lambda: dispatcher.plan(router, inputs, outputs))
+    def _plan(self, graph: Graph, inputs: Storages, outputs: Storages, *, reported: bool = True) -> Plan:
+        dispatcher, scheduler, inputs, outputs = self._bound(graph, inputs, outputs)
+        return self._timeline.now(lambda: dispatcher.plan(scheduler, inputs, outputs, reported=reported))
 
     def _submit(self, graph: Graph, inputs: Storages, outputs: Storages, *, wait: bool = False) -> None:
         shared = any(each.shared and each.home for each in (*inputs.values(), *outputs.values()))
-        dispatcher, router, inputs, outputs = self._bound(graph, inputs, outputs)
-        run = functools.partial(dispatcher.run, router, inputs, outputs)
+        dispatcher, scheduler, inputs, outputs = self._bound(graph, inputs, outputs)
+        run = functools.partial(dispatcher.run, scheduler, inputs, outputs)
         job = functools.partial(self._attempt, list(inputs.values()), list(outputs.values()), run)
         if not (wait or shared):
             self._timeline.later(job)
@@ -380,8 +385,8 @@ class WebnnContext:
                 if storage.data is None:
                     storage.move(self._gpu, keep=False)
             self._fix_on_gpu([*inputs.values(), *outputs.values()])
-            dispatcher, router, sources, targets = self._bound(graph, inputs, outputs)
-            dispatcher.record(router, sources, targets, encoder)
+            dispatcher, scheduler, sources, targets = self._bound(graph, inputs, outputs)
+            dispatcher.record(scheduler, sources, targets, encoder)
 
         self._timeline.now(record)
 

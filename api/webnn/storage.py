@@ -18,11 +18,6 @@ def memory_of(device: Device) -> Memory:
     return registry.provider(device.provider).memory(device)
 
 
-def home_of(device: Device) -> Device | None:
-    """The device if it has a memory space of its own. `None` stands for the host."""
-    return None if device.space == HOST else device
-
-
 class _Loan:
     """Returns a buffer to a list of spares when its storage goes."""
 

@@ -26,6 +26,7 @@ from tests.api.kinds import KINDS, X, decoder, plain
 from tests.graph.onnx.test_mutations import MODELS, NUMBERS, mutate_bytes, mutate_fields
 from tests.graphs import normal, parse
 from tests.node_cases import node_cases
+from trivium.compiled import scheduler_of
 
 SECONDS = 30
 """For one mutant."""
@@ -175,7 +176,7 @@ def plans(folder):
 
 def profiles(folder):
     graph = trivium.compile(CHAIN, emulate=True, prefer="npu", samples={"x": X}, budget=0)
-    (folder / "profile.json").write_text(graph._outcome().evidence.profile)
+    (folder / "profile.json").write_text(scheduler_of(graph).report().tuning.profile)
     return damaging(folder / "profile.json", "profile")
 
 

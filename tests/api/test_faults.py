@@ -15,9 +15,10 @@ import pytest
 import trivium
 from tests.api.kinds import X, plain
 from tests.graphs import assert_right, expected, normal, parse, perceptron
+from tests.inspecting import settle
 from tests.providers.running import install, run_python, start_python
 from trivium.profiles.cache import Cache
-from trivium.tuner.accuracy import error
+from trivium.tuner.verify.accuracy import error
 
 POSIX = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals, limits or fork")
 UNGUARDED = """
@@ -154,7 +155,7 @@ def test_threads_may_all_make_the_first_call_each_with_its_own_length(prefer, mo
     requests = [{"x": normal(seed % 5, 8, seed=seed)} for seed in range(200)]
     with ThreadPoolExecutor(8) as pool:
         answers = list(pool.map(graph.run, requests))
-    graph._router.background.wait()
+    settle()
     for request, answer in zip(requests, answers, strict=True):
         assert error(answer["y"], np.tanh(request["x"] @ normal(8, 8))) < (1e-2 if prefer == "npu" else 1e-4)
 

@@ -12,6 +12,8 @@ import pytest
 
 import trivium
 from tests.graphs import expected, normal, parse, perceptron
+from trivium.compiled import scheduler_of
+from trivium.scheduler.traffic import TRAFFIC
 
 MODEL = perceptron(2, 64, 128)
 LOOKUP = parse("g (int64[N] i) => (float[N] y) { y = Gather(table, i) }", table=normal(10))
@@ -64,7 +66,7 @@ def test_bad_inputs_and_rejected_values_reach_only_their_own_request():
     assert next(results)["y"].shape == (2,)
 
 
-@pytest.mark.parametrize("place", ["trivium.inputs.Inputs.check", "trivium.scheduler.program.Program.run"])
+@pytest.mark.parametrize("place", ["trivium.inputs.Inputs.check", "trivium.runtime.program.Program.run"])
 def test_lack_of_memory_is_a_device_error(graph, monkeypatch, place):
     def fail(*arguments):
         raise MemoryError
@@ -114,9 +116,9 @@ def test_run_async_gathers_isolates_errors_and_cancels(graph):
         results = await asyncio.gather(*calls, return_exceptions=True)
         assert isinstance(results.pop(3), trivium.DataError)
         assert_answers(results, [graph.run(request(seed)) for seed in range(40) if seed != 3])
-        throughput = graph._throughput
+        throughput = scheduler_of(graph)._throughput
         answered = throughput._plain.answered
-        with throughput._dispatcher.paused():
+        with TRAFFIC.held():
             tasks = [asyncio.create_task(graph.run_async(request(0))) for _ in range(20)]
             await asyncio.sleep(0)
             for task in tasks[:-1]:
@@ -147,7 +149,7 @@ def test_the_process_exits_cleanly_in_the_middle_of_a_map_and_of_its_tuning(tmp_
         import numpy, trivium
         graph = trivium.compile("model.onnx", devices=["onnxruntime"], budget=0.5)
         results = graph.map([{"x": numpy.ones((128, 256), "float32")}] * 10**6)
-        next(each for each in results if graph._throughput.reported)
+        next(each for each in results if graph.statistics().tuning_seconds > 0.05)
     """
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, b"")

@@ -12,7 +12,7 @@ import trivium
 from tests.api.kinds import AWKWARD_NAMES, KINDS, X, awkwardly_named, decoder, generate, plain
 from tests.graphs import assert_right, expected, normal, parse
 from trivium.profiles.machine import free_memory
-from trivium.tuner.accuracy import error
+from trivium.tuner.verify.accuracy import error
 
 EACH_ENGINE = pytest.mark.parametrize("prefer", [None, "openvino:cpu", "wgpu", "npu"])
 

@@ -9,7 +9,8 @@ from tests.api.mutants import HUGE, PLACES
 from tests.graphs import parse
 from tests.providers.running import start_python
 from trivium.profiles import machine
-from trivium.tuner import footprint, routing
+from trivium.scheduler import loading
+from trivium.tuner import footprint
 
 
 def test_seeded_mutants(gpu):
@@ -55,10 +56,10 @@ def test_lack_of_memory_in_our_own_code_is_a_device_error(monkeypatch):
     def exhaust(*arguments, **options):
         return np.empty(1 << 60, np.uint8)
 
-    monkeypatch.setattr(routing.Router, "_start", exhaust)
+    monkeypatch.setattr(loading.Loader, "_open", exhaust)
     with pytest.raises(trivium.DeviceError, match="ran out of memory"):
         trivium.compile(plain("y = Neg(a)"))
-    graph = trivium.compile(plain("y = Neg(a)", inputs="float[n, 4] x"))
+    graph = trivium.compile(plain("y = Neg(a)", inputs="float[n, 4] x"), background=False)
     with pytest.raises(trivium.DeviceError, match="ran out of memory"):
         graph.run({"x": X})
 

@@ -12,7 +12,7 @@ from trivium.graph.passes import shortcuts
 from trivium.graph.passes.fold import fold
 from trivium.graph.passes.shortcuts import sketch, tiles
 from trivium.providers.interface import Effort, Settings
-from trivium.tuner.accuracy import error
+from trivium.tuner.verify.accuracy import error
 
 ENGINES = [REFERENCE, "openvino:cpu"]
 

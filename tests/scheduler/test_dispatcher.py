@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from concurrent.futures import wait
 from contextlib import closing
 
 import pytest
@@ -9,9 +10,9 @@ import pytest
 from trivium import DataError, DeviceError
 from trivium.partitioner.plan import Plan, Subgraph
 from trivium.providers.interface import Device
-from trivium.scheduler.background import Background
 from trivium.scheduler.dispatcher import Dispatcher, Request
 from trivium.scheduler.replicas import Load, Replica, Team
+from trivium.scheduler.traffic import TRAFFIC
 
 
 @pytest.fixture
@@ -100,16 +101,15 @@ def test_nothing_hangs_when_the_process_may_start_no_more_threads(gate, monkeypa
         gate.set()
         assert [future.result(10) for future in futures] == ["a"] * 9
         assert isinstance(refused.exception(10), DeviceError)
-    background = Background()
-    background.start("nothing", print)
-    assert not background.is_busy
 
 
 def test_a_pause_holds_requests_back_and_closing_fails_them(gate):
     gate.set()
     dispatcher = Dispatcher(Load())
-    with dispatcher.paused():
+    with TRAFFIC.held():
         futures = submit(dispatcher, [replica("a", "a", 1, gate)], 5)
-        dispatcher.close()
+        (closer := threading.Thread(target=dispatcher.close)).start()
+        wait(futures, 10)
+    closer.join()
     assert all(isinstance(future.exception(), DataError) for future in futures)
     assert dispatcher.is_idle

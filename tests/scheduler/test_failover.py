@@ -8,16 +8,16 @@ import pytest
 
 import trivium
 from tests.graphs import assert_right, normal, parse, perceptron
-from trivium.scheduler import failover
+from trivium.scheduler.worker import WORKER
+from trivium.tuner import policy
 
 MODEL, INPUTS = perceptron(2, 8, 16), {"x": normal(8, 16)}
 
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(
-        failover, "PATIENCE", failover.Patience(slow_calls=4, slow_seconds=0, retry_seconds=0)
-    )
+    for name, value in {"SLOW_CALLS": 4, "SLOW_SECONDS": 0, "RETRY_SECONDS": 0}.items():
+        monkeypatch.setattr(policy, name, value)
 
 
 def settle(graph, inputs, calls):
@@ -25,7 +25,7 @@ def settle(graph, inputs, calls):
     seen = []
     for _ in range(calls):
         graph.run(inputs)
-        graph._router.latest.failover.background.wait()
+        WORKER.wait()
         seen.append(graph.devices)
     return seen
 

@@ -14,13 +14,13 @@ from trivium.profiles.cache import Cache
 from trivium.profiles.estimate import default_profile
 from trivium.profiles.machine import Machine
 from trivium.profiles.profile import Profile
-from trivium.tuner import contest
-from trivium.tuner.audit import audit
+from trivium.tuner import search
 from trivium.tuner.budget import Budget
 from trivium.tuner.inventory import Inventory
 from trivium.tuner.offline import plan_from_profile, profile_model
 from trivium.tuner.options import CompileOptions, ContextOptions
 from trivium.tuner.tuner import Tuner
+from trivium.tuner.verify.audit import audit
 
 MODEL, INPUTS = perceptron(2), {"x": normal(128, 256, seed=9)}
 WORKSTATION = Path(__file__).parents[1] / "profiles" / "fixtures" / "made-up-workstation.json"
@@ -29,8 +29,8 @@ WORKSTATION = Path(__file__).parents[1] / "profiles" / "fixtures" / "made-up-wor
 @pytest.fixture
 def races(monkeypatch):
     """Has an entry for each time that anything is timed."""
-    started, race = [], contest.race
-    monkeypatch.setattr(contest, "race", lambda *arguments: started.append(1) or race(*arguments))
+    started, race = [], search.paired
+    monkeypatch.setattr(search, "paired", lambda *given, **more: started.append(1) or race(*given, **more))
     return started
 
 
@@ -127,7 +127,7 @@ def test_a_profile_of_another_model_or_thread_count_is_noted(cache_dir):
     options = CompileOptions(profile=Profile.load(WORKSTATION))
     for threads in (None, 3):
         outcome = plan_from_profile(load(MODEL), ContextOptions(("cpu",), threads=threads), options, Cache())
-        assert any("threads=3" in note for note in outcome.evidence.notes) == bool(threads)
+        assert any("threads=3" in note for note in outcome.tuning.notes) == bool(threads)
 
 
 def test_a_plan_for_one_length_serves_the_others_too(made_up, path, races):

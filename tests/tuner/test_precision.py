@@ -7,7 +7,8 @@ import pytest
 
 import trivium
 from tests.graphs import assert_right, normal, parse, perceptron
-from trivium.tuner.accuracy import error
+from tests.inspecting import outcomes
+from trivium.tuner.verify.accuracy import error
 
 MODEL, INPUTS = perceptron(), {"x": normal(128, 256, seed=9)}
 
@@ -60,8 +61,7 @@ def test_a_model_that_must_be_exact_is_not_lowered(made_up):
         step=np.float32(0.1),
     )
     graph = trivium.compile(model, devices=["onnxruntime", "madeup"], tolerance=5e-3)
-    outcomes = {entry.label: entry.outcome for entry in graph._outcome().evidence.race}
-    assert outcomes["madeup:0 in bf16"] == "needs tolerance=0.01"
+    assert outcomes(graph)["madeup:0 in bf16"] == "needs tolerance=0.01"
 
 
 def test_a_half_precision_device_is_used_only_when_asked_for(made_up):

@@ -5,16 +5,13 @@ import pytest
 
 import trivium
 from tests.graphs import assert_right, normal, parse, perceptron
+from tests.inspecting import outcomes
 
 MODEL, INPUTS = perceptron(), {"x": normal(128, 256, seed=9)}
 
 
 def on(graph, provider):
     return {name for name, device in graph.plan.placement.items() if device.provider == provider}
-
-
-def outcomes(graph):
-    return {entry.label: entry.outcome for entry in graph._outcome().evidence.race}
 
 
 def costs(seconds):
@@ -178,7 +175,7 @@ def test_a_mistaken_option_is_named(options, error, message):
 
 
 def test_a_large_model_is_verified_against_the_reference_in_pieces(made_up, monkeypatch):
-    monkeypatch.setattr("trivium.tuner.reference._PIECE_BYTES", 300_000)
+    monkeypatch.setattr("trivium.tuner.verify.reference._PIECE_BYTES", 300_000)
     made_up().wrong = {"tanh2_op"}
     graph = trivium.compile(MODEL, prefer="madeup", budget=0)
     assert graph.plan.placement.keys() - on(graph, "madeup") == {"tanh2_op"}

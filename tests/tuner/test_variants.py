@@ -8,9 +8,11 @@ import pytest
 
 import trivium
 from tests.graphs import assert_right, normal, parse, perceptron
+from tests.inspecting import explanation, outcomes
+from trivium.compiled import scheduler_of
 from trivium.providers import shortcutting
 from trivium.providers.interface import Settings
-from trivium.tuner.exchange import best_runs
+from trivium.tuner.candidates.precision import best_runs
 
 CHAIN = parse(
     "g (float[256, 1024] v0) => (float[256, 1024] v16) {"
@@ -28,10 +30,6 @@ FIRST_ROW = parse(
 )
 
 
-def outcomes(graph):
-    return {entry.label: entry.outcome for entry in graph._outcome().evidence.race}
-
-
 def test_a_shortcut_wins_and_survives_in_a_saved_plan(cache_dir, tmp_path):
     model = FIRST_ROW
     graph = trivium.compile(model, devices=["cpu"])
@@ -47,7 +45,7 @@ def test_a_profile_carries_a_shortcut_to_the_plan(cache_dir, tmp_path):
         trivium.create_context(devices=["onnxruntime:cpu", "openvino:cpu"]),
         tmp_path / "profile.json",
     )
-    path.write_text(context.compile(FIRST_ROW)._outcome().profile.dumps())
+    path.write_text(scheduler_of(context.compile(FIRST_ROW)).report().profile.dumps())
     assert ("narrow", "on") in context.compile(FIRST_ROW, profile=path).plan.subgraphs[0].settings.options
     placement = context.compile(
         FIRST_ROW, profile=path, pin={"b_op": "openvino", "c_op": "onnxruntime"}
@@ -65,7 +63,7 @@ def test_other_settings_keep_a_lower_precision(made_up):
     gpu.variants = lambda device, model: [Settings(options=(("hasty", "on"),))]
     gpu.seconds = lambda operation, precision: 2e-3 if precision == "f32" else 5e-4
     graph = trivium.compile(CHAIN, devices=["madeup"], samples=[INPUTS], tolerance=1e-2)
-    times = {entry.label: entry.measured for entry in graph._outcome().evidence.race}
+    times = {entry.label: entry.measured for entry in explanation(graph).race}
     assert times["madeup:0 in f16, hasty"] < times["madeup:0"]
 
 
@@ -129,7 +127,7 @@ def test_a_shortcut_that_runs_out_of_memory_costs_its_engine_nothing(cache_dir, 
 def test_once_the_budget_is_spent_no_shortcut_is_looked_for(cache_dir, monkeypatch):
     monkeypatch.setattr(shortcutting, "applicable", lambda model, names: pytest.fail("it looked"))
     graph = trivium.compile(perceptron(), devices=["cpu"], budget=1e-9)
-    labels = [entry.label for entry in graph._outcome().evidence.race]
+    labels = [entry.label for entry in explanation(graph).race]
     assert labels == ["onnxruntime:cpu", "openvino:cpu", "onnxruntime:cpu, other settings"]
 
 

@@ -9,7 +9,8 @@ from tests.providers.running import run_python
 from trivium.providers import registry
 from trivium.providers.onnxruntime import engine
 from trivium.providers.openvino import blobs, compiler
-from trivium.tuner import instance, tuner
+from trivium.runtime import specialised
+from trivium.tuner import tuner
 
 
 @pytest.fixture
@@ -69,10 +70,11 @@ def test_a_model_that_gains_nothing_from_fixed_shapes_is_not_folded_for_them_aga
     )
     feed = {"x": normal(256, 512)}
     options = {"devices": ["onnxruntime:cpu"], "budget": 0.05, "samples": [feed] if sampled else None}
+    options["background"] = False
     monkeypatch.setattr(tuner, "_FEW_OPERATIONS", 0)
     trivium.compile(model, **options).run(feed)
     no_discovery()
-    monkeypatch.setattr(instance, "fold", None)
+    monkeypatch.setattr(specialised, "fold", None)
     assert_right(trivium.compile(model, **options), model, feed)
 
 

@@ -18,7 +18,7 @@ from tests.graphs import expected, normal, parse, perceptron
 from trivium import cluster as on_ray
 from trivium.cluster.runtime import private_settings
 from trivium.mobilenet import mobilenet_v2
-from trivium.tuner.accuracy import error
+from trivium.tuner.verify.accuracy import error
 
 EXAMPLES = Path(__file__).resolve().parents[3] / "examples"
 QUICK = {"budget": 0, "devices": ["onnxruntime", "numpy"]}

@@ -18,8 +18,8 @@ from trivium.graph.passes.fold import fold
 from trivium.partitioner.problem import Link
 from trivium.profiles.estimate import default_profile
 from trivium.providers.interface import Device
-from trivium.tuner.accuracy import error
-from trivium.tuner.instance import Instance
+from trivium.runtime.specialised import SpecialisedModel
+from trivium.tuner.verify.accuracy import error
 
 CPU = Device("onnxruntime:cpu", "cpu", "onnxruntime", role="reference")
 FAST_LINK = Link(1e-6, 1e12)
@@ -68,7 +68,7 @@ def test_without_the_extra_the_message_names_it(monkeypatch, capsys):
 def pieces(model, threads=(1, 1), link=FAST_LINK, memory=1e12):
     source = load(model)
     surveys = [Survey([default_profile(CPU, count)], link, link, memory) for count in threads]
-    return cut(Instance(source, fold(source), {}), surveys)
+    return cut(SpecialisedModel(source, fold(source), {}), surveys)
 
 
 def test_a_faster_node_gets_more_of_the_model():

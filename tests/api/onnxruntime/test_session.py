@@ -15,8 +15,9 @@ from onnx import helper
 
 import trivium
 from tests.graphs import normal, parse
+from trivium.compiled import scheduler_of
 from trivium.graph.onnx.hub import HubFile
-from trivium.tuner.accuracy import error
+from trivium.tuner.verify.accuracy import error
 
 CPU = "CPUExecutionProvider"
 MODEL = parse(
@@ -169,7 +170,9 @@ def test_run_async_reports_to_its_callback():
 )
 def test_providers_choose_the_kinds_of_hardware(gpu, providers, settings, kinds):
     session = trivium.InferenceSession(BYTES, None, providers, settings, emulate=True)
-    assert {device.kind for device in session.graph._inventory.allowed} == kinds
+    assert {
+        device.kind for device in scheduler_of(session.graph).tuner.constraints.inventory.allowed
+    } == kinds
 
 
 def test_get_providers_tells_what_is_in_use(gpu, wanted, monkeypatch):

@@ -8,9 +8,9 @@ from html.parser import HTMLParser
 import pytest
 
 import trivium
+from tests import inspecting
 from tests.graphs import perceptron
 from trivium.reports import page
-from trivium.reports.explanation import describe
 
 NAMES = [
     "</script><script>document.body.remove()</script>",
@@ -44,7 +44,7 @@ def source(made_up):
         node.name = name
     model.graph.node[0].output[0] = model.graph.node[1].input[0] = NAMES[0]
     graph = trivium.compile(model, devices=["onnxruntime", "madeup"], prefer="gpu", budget=0)
-    return page.render(describe(graph._outcome()), TITLE)
+    return page.render(inspecting.explanation(graph), TITLE)
 
 
 def test_names_stay_data_and_nothing_is_fetched(source):

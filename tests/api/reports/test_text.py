@@ -6,16 +6,17 @@ import msgspec
 import pytest
 
 import trivium
+from tests import inspecting
 from tests.graphs import normal, parse, perceptron, random_graph
 from trivium.reports import text, trace, wording
-from trivium.reports.explanation import Explanation, describe
+from trivium.reports.explanation import Explanation
 
 DEVICES = ["onnxruntime", "madeup"]
 
 
 def explained(model, **options):
     graph = trivium.compile(model, devices=DEVICES, budget=0, **options)
-    return graph, describe(graph._outcome())
+    return graph, inspecting.explanation(graph)
 
 
 def chain(size):
@@ -78,14 +79,14 @@ def test_a_lost_device_is_reported_with_its_cause(made_up):
     provider.lost = True
     with pytest.warns(RuntimeWarning):
         graph.run({"x": normal(128, 256)})
-    explanation = describe(graph._outcome())
+    explanation = inspecting.explanation(graph)
     assert "made-up device loss" in explanation.avoided["madeup:0"]
     assert all("out of use now" in row.refusals["madeup:0"] for row in explanation.operations)
 
 
 def test_folded_operations_are_listed_even_when_nothing_is_left():
     graph = trivium.compile(parse("g (float[2] x) => (float[2] y) { y = Neg(w) }", w=normal(2)))
-    assert [row.name for row in describe(graph._outcome()).folded] == ["y_op"]
+    assert [row.name for row in inspecting.explanation(graph).folded] == ["y_op"]
     assert "y_op" in graph.explain()
 
 
@@ -128,9 +129,9 @@ def test_every_report_accounts_for_the_whole_plan(made_up, seed):
     chance = random.Random(seed)
     model = random_graph(chance, 14)
     graph, _ = explained(model, pin={node.name: chance.choice(["cpu", "gpu"]) for node in model.graph.node})
-    plan, program = graph.plan, graph._router.latest.failover.active.program
+    plan, program = graph.plan, inspecting.table(graph).latest.active.program
     spans = program.trace([normal(4, 4) for _ in program.model.inputs])
-    explanation = describe(graph._outcome(), spans)
+    explanation = inspecting.explanation(graph, spans)
     assert {row.name: row.device for row in explanation.operations} == {
         name: device.id for name, device in plan.placement.items()
     }

@@ -9,7 +9,7 @@ import pytest
 import trivium
 from tests.graphs import expected, normal, parse
 from trivium.serving.batching import Batcher
-from trivium.tuner.accuracy import error
+from trivium.tuner.verify.accuracy import error
 
 LOOKUP = parse("g (int64[B, L] ids) => (float[B, L, 4] y) { y = Gather(table, ids) }", table=normal(10, 4))
 

@@ -111,8 +111,8 @@ def test_where_tensors_are_fixed_counts_in_the_plan(gpu, transfers):
 
 def test_the_first_dispatch_compiles_nothing(context, monkeypatch):
     graph = doubling(context)
-    monkeypatch.delattr("trivium.tuner.compiler.Compiler.executable")
-    monkeypatch.delattr("trivium.tuner.compiler.Compiler.link")
+    monkeypatch.delattr("trivium.runtime.compiler.Compiler.executable")
+    monkeypatch.delattr("trivium.runtime.compiler.Compiler.link")
     y = context.create_tensor(X.shape)
     context.dispatch(graph, {"x": filled(context)}, {"y": y})
     np.testing.assert_array_equal(y, 2 * X + 1)

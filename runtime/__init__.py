@@ -1,0 +1,1 @@
+"""Runs one plan: compiles its subgraphs, and performs its steps for each request."""

@@ -1,0 +1,144 @@
+"""Compiles a plan's subgraphs into a program, trying each accelerator's compiler in a child first."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+from trivium.graph.errors import DataError, DeviceError, UnsupportedError
+from trivium.graph.fingerprint import fingerprint
+from trivium.graph.model import Model
+from trivium.graph.onnx.export import to_proto
+from trivium.graph.passes.extract import extract
+from trivium.graph.weights import check_unchanged, release_pages
+from trivium.partitioner.check import check_plan
+from trivium.partitioner.plan import Plan, Subgraph
+from trivium.profiles.machine import device_key
+from trivium.providers import isolation, registry
+from trivium.providers.interface import HOST, Device, Effort, Executable, Settings, Store
+from trivium.runtime import forks
+from trivium.runtime.exhaustion import out_of_memory
+from trivium.runtime.plans import skeleton
+from trivium.runtime.program import Program
+from trivium.runtime.specialised import SpecialisedModel
+
+_COMPILE_TIMEOUT = 120.0
+_SOUND = b"sound"
+
+
+class CompileFailure(UnsupportedError):
+    """A device claimed a subgraph and then could not compile it."""
+
+    def __init__(self, subgraph: Subgraph, reason: str, *, lost: bool = False) -> None:
+        first, last = subgraph.operations[0], subgraph.operations[-1]
+        span = first if first == last else f"{first} to {last}"
+        super().__init__(f"{subgraph.device.label} could not compile {span}: {reason}")
+        self.subgraph, self.reason = subgraph, reason
+        self.lost = lost
+        """Whether the device itself is at fault, and not these operations."""
+
+
+class Compiler:
+    """Programs that are alive at the same time share the subgraphs that they have in common."""
+
+    def __init__(self, store: Store, homes: Sequence[Device] = ()) -> None:
+        """`homes` own the memory spaces where resident inputs and outputs live."""
+        self._store, self._homes = store, homes
+        self._compiled: weakref.WeakValueDictionary[object, Executable] = weakref.WeakValueDictionary()
+
+    def program(
+        self, specialised: SpecialisedModel, plan: Plan, seconds: float = 0.0, *, keep: bool = False
+    ) -> Program:
+        """`seconds` is for the providers' own tuning. With `keep`, they use and store compiled blobs."""
+        placed = {name: {device.id: 0.0} for name, device in plan.placement.items()}
+        check_plan(skeleton(specialised, self._devices(plan), placed), plan)
+        share = seconds / max(1, len(plan.placement))
+        executables = [
+            self.executable(specialised.model, subgraph, share * len(subgraph.operations), keep=keep)
+            for subgraph in plan.subgraphs
+        ]
+        return self.link(specialised, plan, executables)
+
+    def link(self, specialised: SpecialisedModel, plan: Plan, executables: Sequence[Executable]) -> Program:
+        spaces = {subgraph.device.space for subgraph in plan.subgraphs} | specialised.residence.spaces
+        owners = {device.space: device for device in self._devices(plan) if device.space in spaces - {HOST}}
+        try:
+            memories = {space: registry.provider(d.provider).memory(d) for space, d in owners.items()}
+            return Program(specialised.model, plan, executables, memories, specialised.residence)
+        except DeviceError as error:
+            culprit = next((each for each in plan.subgraphs if each.device.space != HOST), None)
+            if culprit is None:
+                raise
+            raise CompileFailure(culprit, str(error), lost=True) from error
+
+    def executable(
+        self, model: Model, subgraph: Subgraph, seconds: float, *, keep: bool = False
+    ) -> Executable:
+        device, settings = subgraph.device, subgraph.settings
+        identity = model, device, settings, subgraph.operations, subgraph.outputs
+        if (executable := self._compiled.get(identity)) is not None:
+            return executable
+        check_unchanged(model)
+        piece = piece_of(model, subgraph)
+        _dump(piece, device)
+        effort = Effort(seconds, self._store, fingerprint(piece) if keep else None)
+        try:
+            forks.claim(device)
+            if reason := self._try_in_child(device, piece, settings):
+                raise CompileFailure(subgraph, reason)
+            executable = registry.provider(device.provider).compile(device, piece, settings, effort)
+        except CompileFailure:
+            raise
+        except (UnsupportedError, DeviceError, DataError) as error:
+            raise CompileFailure(subgraph, str(error), lost=isinstance(error, DeviceError)) from error
+        except MemoryError as error:
+            raise CompileFailure(subgraph, str(out_of_memory(error)), lost=True) from error
+        finally:
+            release_pages(piece)
+        self._compiled[identity] = executable
+        return executable
+
+    def remember(self, program: Program) -> None:
+        """Let each engine store what would make the next process's compile of this program faster."""
+        for subgraph, executable in zip(program.plan.subgraphs, program.executables, strict=True):
+            executable.remember(self._store, fingerprint(piece_of(program.model, subgraph)))
+
+    def _devices(self, plan: Plan) -> list[Device]:
+        return list(dict.fromkeys((*self._homes, *(subgraph.device for subgraph in plan.subgraphs))))
+
+    def _try_in_child(self, device: Device, piece: Model, settings: Settings) -> str | None:
+        """Why the compile fails, if it does. The verdict holds until the device or its driver changes."""
+        if device.kind == "cpu" or "isolation" in os.environ.get("TRIVIUM_DISABLE", "").split(","):
+            return None
+        timeout = _timeout()
+        key = f"trial {device_key(device, None)} {fingerprint(piece)} {settings} {timeout}"
+        verdict = self._store.get("verdicts", key)
+        if verdict is None:
+            reason = isolation.trial_compile(device, piece, settings, Effort(0.0, self._store), timeout)
+            verdict = _SOUND if reason is None else reason.encode()
+            self._store.put("verdicts", key, verdict)
+        return None if verdict == _SOUND else verdict.decode()
+
+
+def piece_of(model: Model, subgraph: Subgraph) -> Model:
+    return dataclasses.replace(extract(model, subgraph.operations, subgraph.outputs), inputs=subgraph.inputs)
+
+
+def _timeout() -> float:
+    text = os.environ.get("TRIVIUM_COMPILE_TIMEOUT", _COMPILE_TIMEOUT)
+    try:
+        return float(text)
+    except ValueError:
+        raise DataError(f"TRIVIUM_COMPILE_TIMEOUT is {text!r}; expected seconds, such as 300.") from None
+
+
+def _dump(piece: Model, device: Device) -> None:
+    if folder := os.environ.get("TRIVIUM_DUMP"):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        path = Path(folder, f"{device.id.replace(':', '-')}-{fingerprint(piece)[:12]}.onnx")
+        too_large = piece.weight_bytes > 1 << 30
+        proto = to_proto(piece, lambda name, array: too_large and array.nbytes > 1024)
+        path.write_bytes(proto.SerializeToString())

@@ -1,0 +1,259 @@
+"""Decides from the traffic which of a graph's plans to tune next, and swaps the winners in."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import logging
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trivium.graph.errors import DataError, UnsupportedError
+from trivium.providers.interface import Store
+from trivium.runtime.heap import return_memory
+from trivium.scheduler.loading import General, Loader
+from trivium.scheduler.route import Route
+from trivium.scheduler.table import PlanTable, Signature
+from trivium.scheduler.traffic import TRAFFIC
+from trivium.scheduler.worker import WORKER, Job
+from trivium.tuner import policy, record
+from trivium.tuner.budget import Budget, Step, Steps
+from trivium.tuner.footprint import why_not_unasked
+from trivium.tuner.samples import Feed, UnfitSamples, guess_shapes, made_up_feeds
+from trivium.tuner.workload import Workload
+
+logger = logging.getLogger(__name__)
+
+_MOST_TALLIES = 1024
+_CHEAP_BYTES_A_SECOND = 50e6
+"""Copying inputs at this many bytes for each second of their request adds about a hundredth to it."""
+_ANY: Signature = "any shapes"
+
+
+@dataclass
+class _Tally:
+    calls: int = 0
+    seconds: float = 0.0
+
+
+class Savings:
+    """Tuning time that a model's requests have earned and not used. It outlives the process, in the cache."""
+
+    def __init__(self, store: Store, key: str | None) -> None:
+        self._store, self._key = store, key
+        self._inherited = record.read(store, key).savings
+        self.served = self.spent = 0.0
+
+    def advance(self) -> float:
+        """No more than this process has served, since it is likely to last only about as long again."""
+        return min(self._inherited, self.served)
+
+    def save(self) -> None:
+        earned = policy.TUNING_SHARE * min(self.served, TRAFFIC.seconds)
+        left = min(max(self._inherited + earned - self.spent, 0.0), policy.MOST_ALLOWANCE)
+        record.update(self._store, self._key, savings=left)
+
+
+class LatencyTuning:
+    """One search at a time, for the shapes that take the most time."""
+
+    def __init__(self, table: PlanTable, loader: Loader) -> None:
+        self._table, self._loader, self._tuner = table, loader, table.tuner
+        self._job: Job | None = None
+        self._errand: Job | None = None
+        """A compile that the caller's own choices call for, and so waits for no allowance."""
+        self._tallies: dict[Signature, _Tally] = {}
+        """The requests that ran on plans which could be bettered, by their shapes and under `_ANY`."""
+        self._searched: dict[Signature, None] = {}
+        self._sample: tuple[Signature, Feed] | None = None
+        """A recent request, for `finish` to tune on."""
+        self._savings: Savings | None = None
+        self._served = self._spent = self._longest_search = 0.0
+        self._calls = 0
+        self._lock = threading.Lock()
+
+    @property
+    def seconds(self) -> float:
+        return self._spent + (self._job.spent if self._job else 0.0)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._job is not None and not self._job.is_done
+
+    def can_better(self, route: Route) -> bool:
+        """Whether its plan is one that tuning has not finished with."""
+        return self._tuner.constraints.may_measure and not route.preferred.tuning.origin.is_final
+
+    def observe(self, route: Route, signature: Signature, inputs: Sequence[Any], seconds: float) -> None:
+        """Note an answered request, and start a job if the traffic now calls for one."""
+        self._calls += 1
+        if self._loader.general is General.SOON and self._calls > 1 and self._has_no_errand:
+            # Not after the first call: a process that makes only one would wait for this as it exits.
+            self._errand = WORKER.add(Job("loading a plan", self._loader.loading_general(), paid=False))
+        stands_in = route is self._table.general and self._tuner.is_open and signature not in self._searched
+        if (not stands_in and not self.can_better(route)) or not self._lock.acquire(blocking=False):
+            return
+        try:
+            self._keep_sample(signature, inputs, seconds)
+            tally = self._count(signature, seconds)
+            if route is self._table.general:
+                self._count(_ANY, seconds)
+            if route.avoided:
+                return
+            if stands_in and self._tuner.constraints.wants_fixed_shapes:
+                self._place_as_asked(tally, inputs)
+            elif self._tuner.constraints.may_measure:
+                self._earn(seconds)
+                if not self.is_busy and (key := self._due(route, signature, tally)) is not None:
+                    self._job = WORKER.add(self._new_job(key, self._table.feed(copy.deepcopy(inputs))))
+        finally:
+            self._lock.release()
+
+    def finish(self, budget: Budget) -> None:
+        """Take every step now: of the job under way, then for any shapes, then for the latest ones."""
+        table, constraints = self._table, self._tuner.constraints
+        with self._lock:
+            if self._job is not None:
+                WORKER.finish(self._job, budget)
+            feed = self._sample[1] if self._sample else self._loader.first and self._loader.first.feeds[0]
+            if not constraints.may_measure:
+                return
+            signature = table.signature(table.inputs(feed)) if feed else ()
+            is_latest = table.find(signature) is table.latest
+            stands_in = self._tuner.is_open and constraints.wants_fixed_shapes
+            if table.general and self.can_better(table.general) and not stands_in:
+                self._finish(_ANY, feed, budget.share(0.5 if self._tuner.is_open else 1.0))
+            if self._tuner.is_open and feed:
+                own = table.fixed(signature)
+                if self.can_better(own) if own else signature not in self._searched:
+                    self._finish(signature, feed, budget.share(1.0))
+                if is_latest:
+                    table.latest = table.find(signature)
+
+    def cancel(self) -> None:
+        for job in filter(None, (self._job, self._errand)):
+            job.cancel()
+
+    @property
+    def _has_no_errand(self) -> bool:
+        return self._errand is None or self._errand.is_done
+
+    def _keep_sample(self, signature: Signature, inputs: Sequence[Any], seconds: float) -> None:
+        if self._sample is not None:
+            nbytes = sum(value.nbytes for value in inputs if isinstance(value, np.ndarray))
+            if self._sample[0] == signature or max(nbytes, 4096) > _CHEAP_BYTES_A_SECOND * seconds:
+                return
+        self._sample = signature, self._table.feed(copy.deepcopy(inputs))
+
+    def _count(self, key: Signature, seconds: float) -> _Tally:
+        if len(self._tallies) >= _MOST_TALLIES:
+            self._tallies = {_ANY: self._tallies.get(_ANY, _Tally())}
+        tally = self._tallies.get(key) or self._tallies.setdefault(key, _Tally())
+        tally.calls += 1
+        tally.seconds += seconds
+        return tally
+
+    def _earn(self, seconds: float) -> None:
+        self._served += seconds
+        if self._savings is None and self._served >= policy.LEAST_TRAFFIC:
+            self._savings = Savings(self._tuner.constraints.store, self._tuner.key(Workload.without_inputs()))
+            weakref.finalize(self, self._savings.save)
+        if self._savings is not None:
+            self._savings.served, self._savings.spent = self._served, self.seconds
+
+    def _due(self, route: Route, signature: Signature, tally: _Tally) -> Signature | None:
+        """What to tune for now, if anything: these shapes, or any."""
+        if self._savings is None:
+            return None
+        advance, everything = self._savings.advance(), self._tallies.get(_ANY, tally)
+
+        def pays(tally: _Tally, seconds: float) -> bool:
+            return policy.TUNING_SHARE * tally.seconds + advance >= max(seconds, self._tuner.opening_seconds)
+
+        if route is not self._table.general:
+            return signature if signature not in self._searched and pays(tally, 0) else None
+        fixable = (
+            self._tuner.is_open and signature not in self._searched and tally.calls >= policy.LEAST_CALLS
+        )
+        if self.can_better(route) and _ANY not in self._searched:
+            dominant = fixable and tally.seconds >= policy.DOMINANT_SHARE * everything.seconds
+            return (signature if dominant else _ANY) if pays(everything, 0) else None
+        longest = max(self._longest_search, route.preferred.tuning.seconds, policy.START_SECONDS)
+        return signature if fixable and pays(tally, longest) else None
+
+    def _place_as_asked(self, tally: _Tally, inputs: Sequence[Any]) -> None:
+        """The caller favours a device that needs fixed shapes, so a shape's second call gets it a plan."""
+        # With the table full, a shape must prove itself before it displaces another.
+        if tally.calls >= (4 * policy.LEAST_CALLS if self._table.is_full else 2) and self._has_no_errand:
+            tally.calls = 0
+            workload = Workload([self._table.feed(copy.deepcopy(inputs))], True)
+            self._errand = WORKER.add(Job("placing a shape that recurs", self._placing(workload), paid=False))
+
+    def _placing(self, workload: Workload) -> Steps[None]:
+        yield Step("compiling for a shape that recurs")
+        self._table.install(self._tuner.first_plan(workload))
+
+    def _finish(self, key: Signature, feed: Feed | None, budget: Budget) -> None:
+        self._job = self._new_job(key, feed, budget)
+        WORKER.finish(self._job, budget)
+
+    def _new_job(self, key: Signature, feed: Feed | None, budget: Budget | None = None) -> Job:
+        if self._job is not None:
+            self._spent += self._job.spent
+            self._longest_search = max(self._longest_search, self._job.spent)
+        self._searched[key] = None
+        self._tallies.pop(key, None)
+        if len(self._searched) > _MOST_TALLIES:
+            del self._searched[next(each for each in self._searched if each is not _ANY)]
+        steps = searching(self._table, self._loader.first, key, feed, budget)
+        return Job("tuning", steps, advance=self._savings.advance if self._savings else float)
+
+
+def searching(
+    table: PlanTable, first: Workload | None, key: Signature, feed: Feed | None, budget: Budget | None
+) -> Steps[None]:
+    """Tune on the caller's samples if they suit, else on a request, and put each winner in service."""
+    tuner, fixed = table.tuner, key is not _ANY
+    feeds, budget = [] if feed is None else [feed], budget or Budget(tuner.constraints.options.budget)
+    if (
+        first is not None
+        and first.chosen
+        and (not fixed or table.signature(table.inputs(first.feeds[0])) == key)
+    ):
+        yield from _follow(table, dataclasses.replace(first, fixed=fixed), key, budget)
+        return
+    if not tuner.is_open and not why_not_unasked(tuner.general):
+        # One request may be a warm-up of zeros, which would check nothing.
+        try:
+            made_up = made_up_feeds(tuner.source, guess_shapes(tuner.source), {})
+            yield from _follow(table, Workload([*feeds, *made_up], False), key, budget)
+            return
+        except (UnfitSamples, UnsupportedError) as error:
+            logger.info("made-up inputs will not do: %s", error)
+    if not feeds:
+        raise DataError("there are no inputs to tune on. Run the graph once, or compile it with samples=.")
+    yield from _follow(table, Workload(feeds, fixed), key, budget)
+
+
+def _follow(table: PlanTable, workload: Workload, key: Signature, budget: Budget) -> Steps[None]:
+    tuner = table.tuner
+    route = table.fixed(key) or table.general
+    in_use = route and route.preferred
+    if workload.fixed and route is table.general and tuner.constraints.wants_fixed_shapes:
+        in_use = None
+    del route
+    for event in tuner.tune(workload, budget, in_use):
+        if isinstance(event, Step):
+            yield event
+        elif workload.fixed and not event.plans[0].specialised.fixed:
+            table.remove(key)
+        else:
+            table.install(event.plans[0])
+    del in_use
+    yield Step("freeing memory")
+    return_memory(tuner.source)

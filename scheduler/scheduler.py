@@ -1,0 +1,171 @@
+"""The scheduler of one graph: everything above it goes through these few methods."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from trivium.graph.errors import DataError
+from trivium.providers.interface import Kind
+from trivium.runtime.frame import Span
+from trivium.scheduler.latency import LatencyTuning
+from trivium.scheduler.loading import Loader
+from trivium.scheduler.residency import Binding, Homes
+from trivium.scheduler.router import BudgetMaker, Router
+from trivium.scheduler.statistics import Statistics
+from trivium.scheduler.table import PlanTable
+from trivium.tuner.budget import Budget
+from trivium.tuner.reasons import Origin
+from trivium.tuner.report import PlanReport
+from trivium.tuner.samples import Feed
+from trivium.tuner.tuner import Tuner
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from trivium.scheduler.throughput import Throughput, ThroughputReport
+
+T = TypeVar("T")
+
+_MOST_BINDINGS = 8
+
+
+class Scheduler:
+    """Inputs and outputs go by position, in the model's order. The inputs have been checked."""
+
+    def __init__(self, tuner: Tuner, samples: Sequence[Feed], budget: Budget, later: BudgetMaker) -> None:
+        """`budget` is for tuning now, and `later` for any that a caller has to wait for afterwards."""
+        self.tuner, self.model, self._later = tuner, tuner.source, later
+        self._table = PlanTable(tuner)
+        self._loader = Loader(self._table)
+        self._latency = LatencyTuning(self._table, self._loader)
+        self._router = Router(self._table, self._loader, self._latency, later)
+        self._throughput: Throughput | None = None
+        self._bindings: OrderedDict[Hashable, Binding] = OrderedDict()
+        self._lock = threading.Lock()
+        self._loader.start(samples, budget)
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        """Answer one request, on the caller's thread."""
+        if self._throughput is not None:
+            self._throughput.latest = None
+        return self._router.run(inputs)
+
+    def submit(
+        self, inputs: Sequence[Any], present: Callable[[list[Any]], T], coming: int | None = None
+    ) -> Future[T]:
+        """Start a request, on whichever replica will finish it first. The inputs may then change.
+
+        `present` makes the result from the outputs. A caller that would only wait for it anyway says how
+        many more requests it knows to be `coming`.
+        """
+        return self._serving().submit(inputs, present, coming)
+
+    def submit_call(self, call: Callable[[], T]) -> Future[T]:
+        """Start a request that no replica can take, in line with the others."""
+        return self._serving().submit_call(call)
+
+    def in_flight(self) -> int:
+        """How many requests it takes to keep the devices busy."""
+        return self._serving().in_flight()
+
+    def prepare(self, inputs: Sequence[Any]) -> None:
+        """Have a plan ready for these inputs, and have reports describe it."""
+        self._table.latest = self._router.route_for(inputs)
+
+    def bind(self, feed: Feed, inputs: Homes, outputs: Homes, *, insist: bool = False) -> Binding | None:
+        """A plan for the feed's shapes with some tensors fixed in the memory of a device.
+
+        Unless one insists, it is `None` where `run` serves as well, through host arrays.
+        """
+        values = self._table.inputs(feed)
+        route = self._router.route_for(values)
+        base, resident = route.active, any(inputs.values()) or any(outputs.values())
+        # `run` is also the way that tries a failed device again.
+        if not insist and (route.avoided or not (resident or base.program.memories)):
+            return None
+        spaces = (
+            tuple((name, home and home.space) for name, home in each.items()) for each in (inputs, outputs)
+        )
+        key = base, self._table.signature(values), *spaces
+        if key not in self._bindings:
+            self._bindings[key] = Binding(self._table, base, feed, inputs, outputs)
+            if len(self._bindings) > _MOST_BINDINGS:
+                self._bindings.popitem(last=False)
+        self._bindings.move_to_end(key)
+        return self._bindings[key]
+
+    def tune(self) -> None:
+        """Take every step of tuning that is under way or due, now."""
+        if not self.has_plan:
+            raise DataError("the graph has not been tuned yet. Run it once, or compile it with samples=.")
+        with self._later() as budget:
+            self._latency.finish(budget)
+            if self._throughput is not None:
+                self._throughput.finish(budget)
+
+    @property
+    def has_plan(self) -> bool:
+        """Whether there is a plan for some inputs. Until then, reports show a provisional one."""
+        return self._table.latest is not None
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether the plan of the latest request is final."""
+        return self._table.latest is not None and not self._latency.can_better(self._table.latest)
+
+    def report(self) -> PlanReport:
+        """The plan of the latest request, with the reasons for it."""
+        table = self._table
+        if table.latest is not None:
+            return table.latest.report()
+        if table.general is None:
+            return self._provisional
+        report = table.general.report()
+        if report.tuning.origin is not Origin.UNTUNED:
+            return report
+        return PlanReport(
+            report.specialised, report.plan, msgspec.structs.replace(report.tuning, origin=Origin.PROVISIONAL)
+        )
+
+    def throughput_report(self) -> ThroughputReport | None:
+        """What serves submitted requests, once there have been any."""
+        return self._throughput and self._throughput.report()
+
+    def kinds(self) -> tuple[Kind, ...]:
+        """The kinds of device that served the latest request, or whose replicas might have."""
+        replicated = self._throughput and self._throughput.latest
+        return replicated.kinds if replicated else self.report().plan.kinds
+
+    def statistics(self) -> Statistics:
+        searches = [each for each in (self._latency, self._throughput) if each is not None]
+        tuned = self.is_tuned and not any(each.is_busy for each in searches)
+        return self._table.ledger.statistics(sum(each.seconds for each in searches), tuned=tuned)
+
+    def trace(self, inputs: Sequence[Any]) -> list[Span]:
+        """Run one request, and time each of its steps."""
+        plan = self._router.route_for(inputs).active
+        return plan.program.trace(plan.inputs(inputs))
+
+    def close(self) -> None:
+        """Fail the requests that have not started, and wait for the others and for any step of tuning."""
+        self._latency.cancel()
+        if self._throughput is not None:
+            self._throughput.close()
+
+    def _serving(self) -> Throughput:
+        if self._throughput is None:
+            from trivium.scheduler.throughput import Throughput
+
+            with self._lock:
+                self._throughput = self._throughput or Throughput(self._table, self._loader, self._router.run)
+        return self._throughput
+
+    @cached_property
+    def _provisional(self) -> PlanReport:
+        return self.tuner.provisional()

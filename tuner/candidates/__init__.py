@@ -1,0 +1,34 @@
+"""The kinds of candidate, one to a file, and the order in which a search tries them.
+
+A proposer is a generator that takes the `Search`. It yields candidates, and a `Step` before any long work of
+its own. To add a kind, write its file, and list its proposer here.
+"""
+
+from __future__ import annotations
+
+from trivium.tuner.candidates import devices, pipeline, precision, replicas, settings, splits, tails
+from trivium.tuner.planner import Planner
+from trivium.tuner.search import Proposer
+
+
+def for_latency(planner: Planner) -> dict[str, Proposer]:
+    """The most promising first, since the budget may end at any point."""
+    engine_settings = settings.EngineSettings()
+    proposers: dict[str, Proposer] = {
+        "devices": devices.each_device,
+        "precision": precision.permitted,
+        "splits": splits.cheapest,
+        "tails": tails.accurate_tails,
+        "likeliest settings": engine_settings.likeliest,
+        "overlap": splits.overlapped,
+        "precision hints": precision.hints,
+        "other settings": engine_settings.others,
+    }
+    if all(device.kind == "cpu" for device in planner.engines) and not planner.thorough:
+        # Between CPU engines, settings gain more often than cuts do, and are quicker to try.
+        proposers["splits"] = proposers.pop("splits")
+    return proposers
+
+
+def for_throughput() -> dict[str, Proposer]:
+    return {"replicas": replicas.replicas, "pipeline": pipeline.pipeline}

@@ -1,0 +1,147 @@
+"""Lower precision: where a loose tolerance buys the most speed, or else what one would buy."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Mapping
+
+from trivium.partitioner.plan import Subgraph
+from trivium.providers.interface import Device, Precision
+from trivium.runtime.program import Program
+from trivium.tuner import policy
+from trivium.tuner.acceptance import Complexity
+from trivium.tuner.budget import Step, Steps
+from trivium.tuner.candidate import Candidate, Priority
+from trivium.tuner.candidates.devices import is_hopeless
+from trivium.tuner.candidates.regions import Regions
+from trivium.tuner.objectives import inputs_for
+from trivium.tuner.reasons import Outcome
+from trivium.tuner.search import Proposals, Search
+from trivium.tuner.timing import Turn, paired
+
+
+def permitted(search: Search) -> Proposals:
+    if _is_permitted(search):
+        yield from _each_precision(search)
+
+
+def hints(search: Search) -> Proposals:
+    """Timed only so that the report can say what a looser tolerance would gain."""
+    if not _is_permitted(search):
+        yield from _each_precision(search)
+
+
+def _is_permitted(search: Search) -> bool:
+    chosen, goal = search.planner.constraints.options.tolerance is not None, search.goal
+    return chosen and not goal.exact and goal.tolerance >= policy.LEAST_HALF_TOLERANCE
+
+
+def _each_precision(search: Search) -> Proposals:
+    for device in search.planner.engines:
+        for precision in device.precisions:
+            if precision == "f32" or device.emulated or search.spare == 0 or (base := search.base) is None:
+                continue
+            refused = search.support.refusals(base.specialised, device)
+            costs = search.costs.operations(base.specialised, device.id)
+            if not is_hopeless(
+                search, sum(seconds for name, seconds in costs.items() if name not in refused)
+            ):
+                yield from _lower(search, base, device, precision)
+
+
+def _lower(search: Search, base: Candidate, device: Device, precision: Precision) -> Proposals:
+    """Give the device all that it takes at this precision or, if that is not accurate enough, a part."""
+    # The options that won at full precision were chosen for its speeds and its rounding.
+    settings = dataclasses.replace(search.costs.settings, precision=precision)
+    regions = Regions(search, base, device, settings, f"{device.label} in {precision}")
+    if not regions.movable:
+        return
+    plan, allowed = regions.plan(regions.movable), _is_permitted(search)
+    whole = Candidate(
+        regions.label,
+        base.specialised,
+        plan,
+        Complexity.SETTINGS if len(plan.subgraphs) == 1 else Complexity.SPLIT,
+        # What is permitted gains the most of all, so only a lack of time or memory keeps it out.
+        priority=Priority.ESSENTIAL if allowed else Priority.SPARE,
+        lossy=True,
+        timed_if_wrong=True,
+        may_win=allowed,
+    )
+    yield whole
+    error = whole.trial.error
+    if whole.is_usable or error is None or whole.trial.measured is None:
+        return
+    least = policy.HALF_TOLERANCE if search.goal.exact else policy.LEAST_HALF_TOLERANCE
+    enough = 10.0 ** math.ceil(math.log10(max(error / policy.SAFE_ERROR, least)))
+    gain, told = base.seconds / whole.seconds, whole.trial.outcome is Outcome.NEEDS_TOLERANCE
+    whole.conclude(Outcome.NEEDS_TOLERANCE, f"{enough:g}")
+    if gain < policy.WORTH_A_HINT:
+        return
+    if not told:
+        hint = f"tolerance={enough:g} would admit {whole.label}: {gain:.2f}× as fast, error {error:.1e}."
+        search.notes.append(hint)
+    if allowed and len(regions.movable) > 1 and search.spare > 0:
+        yield from regions.propose((yield from _by_worth(search, base, regions)))
+
+
+def _by_worth(search: Search, base: Candidate, regions: Regions) -> Steps[list[int]]:
+    """The regions to lower. Those that save the most time for the least error go first."""
+    activity = f"weighing each region's gain against its error on {regions.label}"
+    # Both programs stay alive, so that every mix of their subgraphs needs no more compiling.
+    programs = []
+    for moved in ((), regions.movable):
+        yield Step(activity, regions.compile_seconds)
+        programs.append(regions.program(moved))
+        if search.spare == 0:
+            return []
+    savings = yield from _savings(search, programs, activity)
+    gains = {index: savings[index] for index in regions.movable}
+    penalty, errors = policy.SWITCH_SHARE * base.seconds, {}
+    for index in best_runs(gains, len(regions), penalty):
+        if search.spare > 0:
+            yield Step(activity, regions.check_seconds)
+            errors[index] = regions.error(regions.program([index]))
+    safe: list[int] = []
+    for index in sorted(errors, key=lambda at: errors[at] ** 2 / max(gains[at], penalty)):
+        # The errors of separate regions are close to independent, so their squares add.
+        if search.goal.judge(math.hypot(*(errors[each] for each in (*safe, index))), lossy=True).passes:
+            safe.append(index)
+    worthwhile = best_runs({index: gains[index] for index in safe}, len(regions), penalty)
+    return [index for index in safe if index in worthwhile]
+
+
+def _savings(search: Search, programs: list[Program], activity: str) -> Steps[list[float]]:
+    """For each region, the seconds that it takes in the first program less those in the second."""
+    traces: dict[Program, list[list[float]]] = {program: [] for program in programs}
+
+    def traced(program: Program) -> Turn:
+        def turn() -> float:
+            spans = program.trace(inputs_for(program, search.verifier.feeds[0]))
+            seconds = {
+                each.work.operations: each.seconds for each in spans if isinstance(each.work, Subgraph)
+            }
+            traces[program].append([seconds[subgraph.operations] for subgraph in program.plan.subgraphs])
+            return sum(seconds.values())
+
+        return turn
+
+    seconds, turns = min(policy.SHORT_SECONDS, search.spare), [traced(each) for each in programs]
+    yield from paired(turns, seconds, activity, least_rounds=3, most_rounds=7, drop_losers=False)
+    # The first round prepares kernels and buffers.
+    rounds = list(zip(*traces.values(), strict=True))[1:]
+    return [statistics.median(old[at] - new[at] for old, new in rounds) for at in range(len(rounds[0][0]))]
+
+
+def best_runs(gains: Mapping[int, float], count: int, penalty: float) -> list[int]:
+    """Which of `count` regions in a row to move for the most gain, if each change between a moved region
+    and an unmoved one costs `penalty`. One with no entry in `gains` cannot move."""
+    stayed: tuple[float, list[int]] = (0.0, [])
+    moved: tuple[float, list[int]] = (0.0, [])
+    for index in range(count):
+        total, chosen = max(moved, (stayed[0] - penalty, stayed[1]))
+        stayed = max(stayed, (moved[0] - penalty, moved[1]))
+        moved = (total + gains.get(index, -math.inf), [*chosen, index])
+    return max(stayed, moved, key=lambda each: each[0])[1]

@@ -1,0 +1,165 @@
+"""What is known of a specialised model's devices and costs, and the plans that follow from it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from trivium.graph.errors import UnsupportedError
+from trivium.graph.fingerprint import fingerprint
+from trivium.partitioner.plan import Plan
+from trivium.profiles.machine import Machine
+from trivium.profiles.measure import device_profile
+from trivium.profiles.profile import DeviceProfile, ModelProfile, Profile
+from trivium.providers.interface import Device
+from trivium.runtime.specialised import SpecialisedModel
+from trivium.tuner import policy
+from trivium.tuner.costs import Costs
+from trivium.tuner.reasons import Option, Origin
+from trivium.tuner.report import TuningReport
+from trivium.tuner.support import Support
+from trivium.tuner.workload import Constraints
+
+
+class Planner:
+    """It compiles nothing. A search teaches its `support` what fails, and its `costs` what things take."""
+
+    def __init__(
+        self,
+        constraints: Constraints,
+        specialised: SpecialisedModel,
+        homes: Sequence[Device] = (),
+        avoid: frozenset[str] = frozenset(),
+        *,
+        only: Sequence[Device] = (),
+        known: ModelProfile | None = None,
+        thorough: bool = False,
+    ) -> None:
+        """`homes` hold the resident inputs and outputs. `avoid` has the ids of devices not to use.
+
+        `only` names the devices of a plan that is already made, so that no others are looked for.
+        `known` is what an earlier search found. With `thorough`, no device is passed over as unpromising.
+        """
+        self.constraints, self.specialised = constraints, specialised
+        self.homes, self.avoid, self.thorough = homes, avoid, thorough
+        self.is_tiny = not thorough and constraints.is_tiny(specialised)
+        given = constraints.options.profile
+        self._known = given.model(fingerprint(specialised.source), specialised.sizes) if given else known
+        self.support = Support(list(dict.fromkeys(only))) if only else self._choose_devices()
+        devices = list(dict.fromkeys((*self.support.devices, *homes)))
+        self.costs = Costs(devices, self._profile_of, constraints.settings, self._known)
+        self._forms: list[SpecialisedModel] = []
+
+    @property
+    def engines(self) -> list[Device]:
+        """The devices that are worth planning for: all that work, but the last resort."""
+        support = self.support
+        return [d for d in support.devices if d.role != "last-resort" and d.id not in support.lost]
+
+    @property
+    def forms(self) -> list[SpecialisedModel]:
+        """The model as it is and, if that differs, with operations rewritten so that more devices run it."""
+        if not self._forms:
+            # Forms that suit accelerators come first, since a cut costs most there.
+            engines = sorted(self.engines, key=lambda device: device.kind == "cpu")
+            rewritten = self.support.better_forms(self.specialised, engines)
+            self._forms = list(dict.fromkeys((self.specialised, rewritten)))
+        return self._forms
+
+    def keep_to(self, form: SpecialisedModel) -> None:
+        self._forms = [form]
+
+    def cheapest(self, anchor: Device | None = None) -> tuple[SpecialisedModel, Plan]:
+        """The plan that the costs known so far favour, with all that it takes on `anchor`.
+
+        Over the model's forms, the fewest operations out of place count first, and then the lowest cost.
+        """
+        options, failure = [], None
+        for rank, form in enumerate(self.forms):
+            try:
+                choices = self.support.choices(form)
+                plan = self.costs.cheapest(form, choices, anchor)
+            except UnsupportedError as error:
+                failure = failure or error
+                continue
+            strays = [
+                name
+                for name, device in plan.placement.items()
+                if name not in choices.wishes and (choices.wishes or anchor not in (None, device))
+            ]
+            # A rewritten form must earn its place.
+            options.append((len(strays), plan.predicted * (1 + policy.SPLIT_GAIN * rank), rank, form, plan))
+        if not options:
+            assert failure is not None
+            raise failure
+        return min(options)[3:]
+
+    def measure(self, device: Device) -> None:
+        """Replace the device's assumed speeds with measured ones."""
+        threads, store = self.constraints.settings.threads, self.constraints.store
+        self.costs.replace_profile(device_profile(device, threads, store, measure=True))
+
+    def report(self, specialised: SpecialisedModel, origin: Origin) -> TuningReport:
+        """The wishes, refusals and costs behind a plan for this form."""
+        inventory, given = self.constraints.inventory, self.constraints.options.profile
+        wishes = dict(self.support.choices(specialised).wishes)
+        tiers = inventory.preferences() if inventory.has_preference else []
+        notes = [
+            f"{w} matches no device here." for w, tier in tiers if w.option is Option.PREFER and not tier
+        ]
+        if given is not None and self._known is None:
+            notes.append("The profile has no timings of this model at these shapes: costs are estimates.")
+        return TuningReport(
+            origin=origin,
+            tolerance=self.constraints.tolerance,
+            wishes=wishes,
+            faults={device: list(names) for device, names in self.support.faults.items()}
+            | {device: list(specialised.model.by_name) for device in self.support.lost},
+            notes=notes,
+            profile=self._profile(specialised).dumps(),
+        )
+
+    def _profile(self, specialised: SpecialisedModel) -> Profile:
+        costs, refusals = self.costs, self.support.asked(specialised)
+        devices = [d for d in costs.devices.values() if d.id in refusals or d in self.homes]
+        model = ModelProfile(
+            fingerprint(specialised.source),
+            specialised.sizes,
+            {device: seconds for device, seconds in costs.measured.items() if device in refusals},
+            refusals,
+            tuple(region for region in costs.regions if region.device in refusals),
+        )
+        profiles = tuple(costs.profile(device.id) for device in devices or self.support.devices[:1])
+        if (given := self.constraints.options.profile) is not None:
+            return dataclasses.replace(given, devices=profiles, models=(model,))
+        return Profile(Machine.current(), profiles, (model,))
+
+    def _choose_devices(self) -> Support:
+        constraints, avoid = self.constraints, self.avoid
+        inventory, known = constraints.inventory, self._known and self._known.refusals
+
+        def support(devices: Sequence[Device | None]) -> Support:
+            usable = [d for d in devices if d is not None and inventory.allows(d) and d.id not in avoid]
+            pin, tolerance = constraints.options.pin, constraints.tolerance
+            return Support(usable, inventory, pin, tolerance, known, failing_over=bool(avoid))
+
+        if self.is_tiny and constraints.starts_on_reference and not self.homes:
+            # This way a tiny graph never pays for importing the other engines.
+            modest = support([inventory.reference, inventory.last_resort])
+            if modest.devices and modest.covers(self.specialised):
+                return modest
+        everything = support(inventory.allowed)
+        if not everything.devices:
+            raise UnsupportedError(f"every allowed device is out of use: {', '.join(sorted(avoid))}")
+        return everything
+
+    def _profile_of(self, device: Device) -> DeviceProfile:
+        profile, threads = self.constraints.options.profile, self.constraints.settings.threads
+        for given in profile.devices if profile else ():
+            if given.device.id == device.id:
+                return dataclasses.replace(given, device=device, threads=threads)
+        return device_profile(device, threads, self.constraints.store, measure=False)
+
+
+def profile_origin(profile: Profile) -> Origin:
+    return Origin.MADE_UP_PROFILE if profile.made_up else Origin.PROFILE
