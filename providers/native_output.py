@@ -10,6 +10,8 @@ import threading
 from collections.abc import Generator
 from contextlib import contextmanager, suppress
 
+from trivium.providers.forks import in_engine
+
 logger = logging.getLogger(__name__)
 
 # What Dawn, Mesa, the Vulkan loader and onnxruntime say when they start.
@@ -27,7 +29,8 @@ def captured_stderr() -> Generator[None]:
     Where other threads may have written too, only lines known to be a library's are kept back. The rest
     reach standard error when the block ends.
     """
-    with _lock, tempfile.TemporaryFile() as file:
+    # A child forked inside the block would write to the temporary file for the rest of its life.
+    with in_engine, _lock, tempfile.TemporaryFile() as file:
         try:
             original = os.dup(2)
         except OSError:  # There is no standard error, as under pythonw.
@@ -53,8 +56,3 @@ def _pass_on(text: bytes) -> None:
     # The writer would have met a closed pipe itself; it is no fault of the library that was being started.
     with suppress(BrokenPipeError), open(2, "wb", closefd=False) as stderr:
         stderr.write(text)
-
-
-if hasattr(os, "register_at_fork"):
-    # A child forked inside the block would write to the temporary file for the rest of its life.
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

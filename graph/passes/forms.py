@@ -80,7 +80,7 @@ class Draft(ModelBuilder):
 
     def reduce(self, op_type: str, value: str, axes: Sequence[int]) -> str:
         require(axes)
-        if self.opset < 18:
+        if self.opset < (13 if op_type == "ReduceSum" else 18):
             return self.add(op_type, value, axes=list(axes))
         return self.add(op_type, value, self.integers(axes))
 
@@ -96,7 +96,7 @@ def require(condition: object) -> None:
 
 def rules(operation: Operation) -> Mapping[str, Rule]:
     """The forms that may apply, by name, best first."""
-    return {**_RULES.get((operation.domain, operation.op_type), {}), "function": _function_body}
+    return {**_RULES.get((operation.domain, operation.op_type), {}), "function": function_body}
 
 
 def _padded_axes(draft: Draft) -> list[tuple[int, int, int, int]]:
@@ -192,14 +192,20 @@ def _gelu(draft: Draft) -> str:
     return add("Mul", add("Mul", x, number(0.5)), add("Add", curve, number(1)))
 
 
-def _softplus(draft: Draft) -> str:
-    add, x = draft.add, draft.inputs[0]
-    tail = add("Log", add("Add", add("Exp", add("Neg", add("Abs", x))), draft.number(1)))
-    return add("Add", add("Relu", x), tail)
+def softplus(draft: Draft) -> str:
+    """Accurate in its lower tail too: log(1 + t) is a series in t / (2 + t), which is at most a third."""
+    add, number, x = draft.add, draft.number, draft.inputs[0]
+    require(draft.type.dtype != np.float64)
+    t = add("Exp", add("Neg", add("Abs", x)))
+    ratio = add("Div", t, add("Add", t, number(2)))
+    square, series = add("Mul", ratio, ratio), number(2 / 13)
+    for power in (11, 9, 7, 5, 3, 1):
+        series = add("Add", add("Mul", square, series), number(2 / power))
+    return add("Add", add("Relu", x), add("Mul", ratio, series))
 
 
 def _mish(draft: Draft) -> str:
-    return draft.add("Mul", draft.inputs[0], draft.add("Tanh", _softplus(draft)))
+    return draft.add("Mul", draft.inputs[0], draft.add("Tanh", softplus(draft)))
 
 
 def _hard_sigmoid(draft: Draft, alpha: float = 0.2) -> str:
@@ -307,7 +313,7 @@ def _cast_like(draft: Draft) -> str:
     return draft.add("Cast", draft.inputs[0], to=element_type(dtype), **draft.attributes)
 
 
-def _function_body(draft: Draft) -> list[str]:
+def function_body(draft: Draft) -> list[str]:
     """The body with which ONNX defines the operator."""
     operation, model = draft.operation, draft.model
     version = model.opsets.get(operation.domain, 1)
@@ -367,7 +373,7 @@ _RULES = _table(
         "Neg": {"arithmetic": lambda draft: draft.add("Mul", draft.inputs[0], draft.number(-1))},
         "Pad": {"slices": _pad_by_slices, "gather": _pad_by_gather, "concat": _pad_by_concat},
         "Reciprocal": {"arithmetic": lambda draft: draft.add("Div", draft.number(1), draft.inputs[0])},
-        "Softplus": {"arithmetic": _softplus},
+        "Softplus": {"arithmetic": softplus},
         "Split": {"slices": _split},
         "Sum": {"pairs": _pairwise("Add")},
         "Swish": {"arithmetic": _swish(1.0)},

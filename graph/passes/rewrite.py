@@ -36,19 +36,31 @@ class Form:
 
 def equivalent_forms(model: Model, operation: Operation) -> Sequence[Form]:
     """The operation's forms, best first. More apply once shapes are static."""
+    forms = (write_form(model, operation, name, rule) for name, rule in rules(operation).items())
+    return [form for form in forms if form]
+
+
+def write_form(model: Model, operation: Operation, name: str, rule: Rule) -> Form | None:
+    """The form that a rule gives, if it applies."""
     is_custom = (operation.domain, operation.op_type) in model.custom_operators
     if is_custom or is_random(operation, model) or model.opsets.get("", 0) < OLDEST:
-        return []
-    forms = []
-    for name, rule in rules(operation).items():
-        try:
-            forms.append(Form(name, _write(model, operation, rule)))
-        except Inapplicable:
-            continue
-        except (ModelError, ValueError, TypeError, IndexError, InferenceError) as error:
-            # The form's operators do not take these types in this opset, or the operation is malformed.
-            logger.debug("%s has no %s form: %r", operation.name, name, error)
-    return forms
+        return None
+    try:
+        return Form(name, _write(model, operation, rule))
+    except Inapplicable:
+        return None
+    except (ModelError, ValueError, TypeError, IndexError, InferenceError) as error:
+        # The form's operators do not take these types in this opset, or the operation is malformed.
+        logger.debug("%s has no %s form: %r", operation.name, name, error)
+        return None
+
+
+def with_rules(model: Model, chosen: Mapping[str, Rule]) -> Model:
+    """The model with each named operation in the form that its rule gives, where that applies."""
+    forms = {
+        name: write_form(model, model.by_name[name], rule.__name__, rule) for name, rule in chosen.items()
+    }
+    return apply(model, {name: form for name, form in forms.items() if form})
 
 
 def apply(model: Model, forms: Mapping[str, Form]) -> Model:

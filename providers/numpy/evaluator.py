@@ -15,6 +15,7 @@ from onnx.reference.op_run import OpRun
 from trivium.graph.custom import CustomOperator
 from trivium.graph.model import Model, Operation, ValueType
 from trivium.graph.onnx.export import to_proto
+from trivium.graph.passes.exact import quantize_limit
 from trivium.providers.numpy.custom import call_function
 from trivium.providers.probing import isolate
 
@@ -29,11 +30,28 @@ def prepare(model: Model, operation: Operation) -> Callable[[Sequence[Any]], Seq
     lock = threading.Lock()
 
     def evaluate(values: Sequence[Any]) -> Sequence[Any]:
+        feed = dict(zip(operation.reads, values, strict=True))
+        if not operation.domain:
+            _hold_in_range(model, operation, feed)
         with lock:
-            results: Any = evaluator.run(None, dict(zip(operation.reads, values, strict=True)))
+            results: Any = evaluator.run(None, feed)
         return results
 
     return evaluate
+
+
+def _hold_in_range(model: Model, operation: Operation, feed: dict[str, Any]) -> None:
+    """Clamps the inputs that the evaluator should clamp itself."""
+    names = operation.inputs
+    if operation.op_type == "QuantizeLinear" and feed[names[0]].dtype == np.float32:
+        # It casts to int32 before it saturates.
+        if getattr(model.types[operation.outputs[0]].dtype, "kind", "") in ("i", "u"):
+            limit = np.float32(quantize_limit(feed[names[1]]))
+            feed[names[0]] = np.asarray(feed[names[0]].clip(-limit, limit))
+    elif operation.op_type == "Slice" and len(names) == 5 and names.count(names[1]) == 1:
+        # Going backwards, numpy takes nothing from before the start, and ONNX the first element.
+        axes = feed[names[3]] if names[3] else np.arange(len(feed[names[1]]))
+        feed[names[1]] = np.maximum(feed[names[1]], -np.take(feed[names[0]].shape, axes))
 
 
 class Optional(OpRun):

@@ -11,6 +11,7 @@ from trivium.graph.errors import DataError, DeviceError, TriviumError, Unsupport
 from trivium.graph.model import Model, Operation, ValueType
 from trivium.providers.interface import HostExecutable
 from trivium.providers.numpy.custom import call_function
+from trivium.providers.numpy.faults import known_fault
 from trivium.providers.probing import Prober
 
 Step = Callable[[Sequence[Any]], Sequence[Any]]
@@ -25,7 +26,8 @@ def refusals(model: Model) -> dict[str, str]:
             return str(error)
         return None
 
-    return Prober(attempt).refusals(model, model.operations)
+    faults = {x.name: fault for x in model.operations if (fault := known_fault(model, x))}
+    return Prober(attempt).refusals(model, model.operations) | faults
 
 
 class Interpreter(HostExecutable):

@@ -13,16 +13,20 @@ import onnx.helper
 import onnx.numpy_helper
 
 from trivium.graph.model import Model, Operation, ValueType
+from trivium.providers.forks import in_engine
 from trivium.providers.handover import stored_bytes
 from trivium.providers.interface import Device, HostExecutable, Settings
 from trivium.providers.onnxruntime import engine
-from trivium.providers.onnxruntime.options import as_requested, session_options, unwanted_rewrites
+from trivium.providers.onnxruntime.exactness import with_exact_forms
+from trivium.providers.onnxruntime.options import INEXACT, as_requested, session_options, unwanted_rewrites
 from trivium.providers.onnxruntime.session import open_session
 
 
 def compile_model(device: Device, model: Model, settings: Settings) -> HostExecutable:
     settings = as_requested(settings, model.session_options)
     options = session_options(device, settings)
+    if INEXACT not in settings.options:
+        model = with_exact_forms(model)
     bridged = with_bridged_outputs(model)
     try:
         session = open_session(bridged, options, unwanted_rewrites(settings))
@@ -77,7 +81,8 @@ class _Executable(HostExecutable):
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         try:
             feed = dict(zip(self._inputs, inputs))  # noqa: B905 - hot path
-            return self._run(self._outputs, feed, engine.RUN_OPTIONS.get())
+            with in_engine:
+                return self._run(self._outputs, feed, engine.RUN_OPTIONS.get())
         except Exception as error:
             raise engine.translate(error, self._device, running=True) from error
 

@@ -13,6 +13,7 @@ from trivium.graph.model import Model
 from trivium.graph.weights import releasing_pages
 from trivium.providers import handover
 from trivium.providers.onnxruntime import engine
+from trivium.providers.onnxruntime.exactness import misfiring_rewrites
 from trivium.providers.onnxruntime.options import AS_WRITTEN
 
 _CPU = ("CPUExecutionProvider",)
@@ -55,9 +56,7 @@ def open_session(
         options.add_external_initializers_from_files_in_memory(
             list(files), buffers, [buffer.nbytes for buffer in buffers]
         )
-    # It drops an Expand that shrinks an axis from 1 to 0, as if that changed nothing.
-    has_empty = any(0 in (type.shape or ()) for type in model.types.values())
-    disabled = [*unwanted, *["ExpandElimination"] * has_empty]
+    disabled = [*unwanted, *misfiring_rewrites(model)]
     create = engine.session_class()
     with releasing_pages(model):
         session = create(serialized, options, providers, enable_fallback=False, disabled_optimizers=disabled)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from trivium.providers.forks import in_engine
 from trivium.providers.interface import Device, Store
 from trivium.providers.openvino import engine
 
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 _KIND = "blobs"
 # Raise it when the same subgraph would now be converted differently, such as with other watched outputs.
-_VERSION = 1
+_VERSION = 2
 # A CPU blob holds the weights again. On an EPYC, importing one took a third as long as converting and
 # compiling, and reading it went at about this rate.
 _BYTES_A_SECOND = 1e9
@@ -50,7 +51,8 @@ class Blobs:
         shared = np.asarray((ctypes.c_uint8 * len(blob)).from_address(address))
         try:
             tensor = engine.load().Tensor(shared, True)
-            return engine.core().import_model(tensor, engine.target(self._device), self._properties), blob
+            with in_engine:
+                return engine.core().import_model(tensor, engine.target(self._device), self._properties), blob
         except RuntimeError as error:
             logger.debug("compiling afresh, since a blob does not import: %s", engine.complaint(error))
             return None, None

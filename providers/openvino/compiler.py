@@ -14,9 +14,11 @@ from trivium.graph.model import Model, ValueType
 from trivium.graph.passes import shortcuts
 from trivium.graph.weights import release_pages
 from trivium.providers import handover
+from trivium.providers.forks import in_engine
 from trivium.providers.interface import HOST, Device, Effort, Settings, Store
 from trivium.providers.openvino import engine, operators
 from trivium.providers.openvino.blobs import Blobs
+from trivium.providers.openvino.exactness import mend_converted, with_exact_forms
 from trivium.providers.openvino.guard import Guard
 from trivium.providers.openvino.interleaving import with_native_interleaving
 
@@ -24,6 +26,8 @@ from trivium.providers.openvino.interleaving import with_native_interleaving
 _IN_MEMORY = "*/_ORT_MEM_ADDR_/*"
 _FLOAT16_LIMIT = float(np.finfo(np.float16).max)
 _READS_FLOATS_AS_SIZES = ("Resize", "Upsample", "Range")
+_LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "MatMulNBits", "MatMulInteger", "LSTM", "GRU")
+_SHAPES_KEPT, _FEWEST_KERNELS, _MOST_KERNELS = 32, 256, 5000
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,8 @@ def convert(model: Model) -> Any:
         return _IN_MEMORY, data.ctypes.data
 
     serialized = handover.serialize(model, locate, {})
-    converted = engine.core().read_model(serialized)
+    with in_engine:
+        converted = engine.core().read_model(serialized)
     release_pages(model)
     return converted
 
@@ -71,9 +76,11 @@ def compile_model(
             raise UnsupportedError(
                 f"{device.label} cannot run {operation.name!r}: {fault}. Allow another device."
             )
-    guard = Guard(model, device.label)
+    guard = Guard(model, device.label, settings.precision or device.precisions[0])
     try:
         properties = _properties(device, settings) | ({"PERF_COUNT": True} if counters else {})
+        if device.space == HOST and not all(value.is_static for value in model.types.values()):
+            properties["CPU_RUNTIME_CACHE_CAPACITY"] = str(_kernels_to_keep(model))
         blobs = Blobs(device, properties)
         compiled, blob = (
             blobs.restore(effort.store, effort.key)
@@ -82,10 +89,13 @@ def compile_model(
         )
         if compiled is None:
             started = time.perf_counter()
-            source = guard.instrument(_with_float16_weights(model) if device.emulated else model)
+            source = with_exact_forms(_with_float16_weights(model) if device.emulated else model)
+            source = guard.instrument(source)
             converted = convert(with_native_interleaving(source) if device.space == HOST else source)
+            mend_converted(source, converted)
             _check_edges(source, converted)
-            compiled = engine.core().compile_model(converted, engine.target(device), properties)
+            with in_engine:
+                compiled = engine.core().compile_model(converted, engine.target(device), properties)
             blobs.weigh(time.perf_counter() - started, model.weight_bytes)
             if effort.store is not None and effort.key:
                 blobs.remember(compiled, effort.store, effort.key)
@@ -156,6 +166,12 @@ def _properties(device: Device, settings: Settings) -> dict[str, Any]:
     if snippets == "off" and target == "CPU":
         properties["SNIPPETS_MODE"] = "DISABLE"
     return properties
+
+
+def _kernels_to_keep(model: Model) -> int:
+    """Each new shape generates kernels of about 100 kB for each layer, and by default thousands are kept."""
+    layers = sum(operation.op_type in _LAYERS for operation in model.operations)
+    return min(max(_SHAPES_KEPT * layers, _FEWEST_KERNELS), _MOST_KERNELS)
 
 
 def round_to_float16(array: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from functools import cache
 from typing import Any
 
 from trivium.graph.errors import DeviceError, TriviumError, UnsupportedError
+from trivium.providers.forks import abandon_in_children
 from trivium.providers.interface import Device
 from trivium.providers.refusal import RefusedValuesError
 
@@ -51,7 +52,9 @@ def _import_converter(name: str) -> Any:
 
 @cache
 def core() -> Any:
-    return load().Core()
+    core = load().Core()
+    abandon_in_children(core)
+    return core
 
 
 def target(device: Device) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 
 from trivium.graph.errors import TriviumError
 from trivium.graph.model import ValueType
+from trivium.providers.forks import in_engine
 from trivium.providers.interface import HostExecutable, Store
 from trivium.providers.openvino import engine
 from trivium.providers.openvino.compiler import Compiled
@@ -35,11 +36,12 @@ class CpuExecutable(HostExecutable):
         guard = compiled.guard
         seen = guard.before(inputs) if guard.checks_inputs else {}
         try:
-            try:
-                request = self._idle.pop()
-            except IndexError:
-                request = Request(compiled)
-            outputs = request.run(inputs)
+            with in_engine:
+                try:
+                    request = self._idle.pop()
+                except IndexError:
+                    request = Request(compiled)
+                outputs = request.run(inputs)
         except TriviumError:
             raise
         except Exception as error:

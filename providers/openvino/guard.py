@@ -12,6 +12,7 @@ import numpy as np
 
 from trivium.graph.errors import UnsupportedError
 from trivium.graph.model import Model, Operation, ValueType
+from trivium.providers.interface import Precision
 from trivium.providers.openvino.integers import IntegerBounds
 from trivium.providers.refusal import RefusedValuesError
 
@@ -28,7 +29,7 @@ class _Lookup(NamedTuple):
 class Guard:
     """Checks integer inputs before a run, and after it a few inner values that are made extra outputs."""
 
-    def __init__(self, model: Model, device: str) -> None:
+    def __init__(self, model: Model, device: str, precision: Precision) -> None:
         self._device = device
         # The guard lives as long as the executable, and should not keep the weights alive with it.
         light = dataclasses.replace(
@@ -37,7 +38,8 @@ class Guard:
                 name: x for name, x in model.constants.items() if x.dtype.kind == "i" and x.itemsize >= 4
             },
         )
-        self._bounds = IntegerBounds(light)
+        self._bounds = IntegerBounds(light, precision)
+        self._takes_extremes = self._bounds.takes_extremes
         self._verdict = lru_cache(256)(_Verdicts(self._bounds))
         if problem := self._verdict((0,) * len(self._bounds.sources)):
             raise UnsupportedError(f"{device} cannot run {problem}. Allow another device.")
@@ -84,6 +86,10 @@ class Guard:
         if problem := self._verdict(bits):
             raise RefusedValuesError(
                 f"with these values {self._device} cannot run {problem}. Allow onnxruntime too."
+            )
+        if self._takes_extremes and any(low > high for low, high in seen.values()):
+            raise RefusedValuesError(
+                f"{self._device} has another maximum and minimum of no integers. Allow onnxruntime too."
             )
         for operation, indices, size in self._lookups:
             if indices not in seen or (isinstance(size, str) and not outputs):

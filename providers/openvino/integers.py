@@ -1,4 +1,4 @@
-"""Bounds a model's integers, since OpenVINO holds int64 in 32 bits and computes most integers as float32."""
+"""Bounds a model's integers, since OpenVINO holds int64 in 32 bits and computes most integers as floats."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from trivium.graph.model import Model, Operation
+from trivium.providers.interface import Precision
 
 _HELD_EXACTLY = 2**31 - 1
 _COMPUTED_EXACTLY = 2**24
+_COMPUTED_IN_FLOAT16, _LARGEST_FLOAT16 = 2**11, 65504
 # Stands for an open size where it meets values that were fed.
 _OPEN_SIZE = 4096
 # `support` refuses what would be inexact even for values this small; the guard judges the real ones.
@@ -43,8 +45,9 @@ class IntegerBounds:
     constants in it are counted, and verification checks the rest.
     """
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, precision: Precision = "f32") -> None:
+        self._model, self._is_half = model, precision == "f16"
+        self._computed = _COMPUTED_IN_FLOAT16 if self._is_half else _COMPUTED_EXACTLY
         self._wide = {name for name, value in model.types.items() if is_wide(value.dtype)}
         self.fed = set(model.inputs)
         """Values that depend on the contents of the inputs, and not just on their shapes."""
@@ -74,6 +77,15 @@ class IntegerBounds:
         settled = [x for x in self._operations if self.fed.isdisjoint(x.writes)]
         self._settled_faults = dict(self._walk(settled, self._known))
         self._operations = [x for x in self._operations if not self.fed.isdisjoint(x.writes)]
+
+    @property
+    def takes_extremes(self) -> bool:
+        """Whether it takes the greatest or least of fed integers. Of none, OpenVINO's is that of int32."""
+        return any(
+            operation.op_type in ("ReduceMax", "ReduceMin")
+            and not self._model.types[operation.inputs[0]].is_static
+            for operation in self._operations
+        )
 
     def inexact(self, magnitudes: Mapping[str, float]) -> dict[str, str]:
         """Why operations would be inexact, by name, if the sources reached these magnitudes."""
@@ -112,14 +124,22 @@ class IntegerBounds:
                 result = known.get(results[0], 0)
             else:
                 result = self._result(operation, operands, fed)
-            # Only an integer that becomes a float, or is never computed with, survives above 2**24.
-            exact = operation.op_type in _MOVES or operation.op_type == "DequantizeLinear"
-            limit = _HELD_EXACTLY if exact else _COMPUTED_EXACTLY
-            largest = max((result, *operands.values()))
+            limit, largest = self._limit(operation), max((result, *operands.values()))
             if largest > limit:
                 reach = "any size" if math.isinf(largest) else f"{largest:.3g}"
                 yield operation.name, f"its integers may reach {reach}, and OpenVINO is exact up to {limit}"
             known.update(dict.fromkeys(results, result))
+
+    def _limit(self, operation: Operation) -> int:
+        """Only an integer that becomes a float, or is never computed with, survives beyond a mantissa."""
+        if operation.op_type not in _MOVES and operation.op_type != "DequantizeLinear":
+            return self._computed
+        if self._is_half and operation.op_type in ("Cast", "CastLike"):
+            if self._casts_floats(operation):
+                return _COMPUTED_IN_FLOAT16
+            if operation.outputs[0] not in self._wide:
+                return _LARGEST_FLOAT16
+        return _HELD_EXACTLY
 
     def _result(self, operation: Operation, operands: Mapping[str, float], fed: bool) -> float:
         op_type, types = operation.op_type, self._model.types
@@ -131,7 +151,7 @@ class IntegerBounds:
         if op_type in _FINDS_POSITIONS:
             return max((self._extent(operation.inputs[0]), *values))
         if op_type in _ACCUMULATES:
-            return _COMPUTED_EXACTLY
+            return self._computed
         if op_type in ("Add", "Sub", "Sum"):
             return sum(values)
         if op_type == "Mul":

@@ -10,6 +10,7 @@ import numpy as np
 
 from trivium.graph.errors import DeviceError
 from trivium.graph.model import ValueType
+from trivium.providers.forks import in_engine
 from trivium.providers.interface import Device, DeviceExecutable, Launch, Memory, Store
 from trivium.providers.openvino import engine
 from trivium.providers.openvino.compiler import Compiled, round_to_float16
@@ -94,8 +95,9 @@ class _Launch(Launch):
         for source, rounded in self._rounded_inputs:
             rounded[...] = round_to_float16(source)
         try:
-            request.start_async()
-            request.wait()
+            with in_engine:
+                request.start_async()
+                request.wait()
         except (RuntimeError, MemoryError) as error:
             raise engine.translate(error, self._compiled.device, running=True) from error
         if guard.checks_outputs:

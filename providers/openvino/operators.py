@@ -11,6 +11,7 @@ from collections.abc import Collection
 import numpy as np
 
 from trivium.graph.model import Model, Operation
+from trivium.graph.passes import exact
 from trivium.providers.handover import too_new
 
 
@@ -95,6 +96,8 @@ def fatal_fault(model: Model, operation: Operation) -> str | None:
     """The ways in which an operation is known to end the process."""
     if any(0 in (model.types[name].shape or ()) for name in operation.writes):
         return "OpenVINO can divide by zero when it compiles an operation whose result is empty"
+    if operation.op_type == "Slice" and any(x and x not in model.constants for x in operation.inputs[3:4]):
+        return "OpenVINO can crash on a Slice whose axes are not constant"
     if operation.op_type == "Pad":
         pads = (
             model.constants.get(operation.inputs[1], 0)
@@ -140,6 +143,8 @@ def _known_fault(model: Model, operation: Operation, fed: Collection[str]) -> st
                 return "OpenVINO misaligns the causal mask after past keys"
         case "AveragePool" if get("ceil_mode") and get("count_include_pad"):
             return "OpenVINO miscounts the padding with ceil_mode"
+        case "AveragePool" | "MaxPool" if get("ceil_mode") and _may_start_outside(operation):
+            return "with ceil_mode OpenVINO can keep a last window that starts outside the input"
         case "LpPool" if get("ceil_mode"):
             return "OpenVINO miscounts a partial window of LpPool"
         case "AveragePool" | "LpPool" | "MaxPool" if max(get("dilations", [1])) > 1:
@@ -149,8 +154,26 @@ def _known_fault(model: Model, operation: Operation, fed: Collection[str]) -> st
             return "OpenVINO numbers column-major indices differently"
         case "ConvTranspose" if get("output_shape"):
             return "OpenVINO puts an odd output_shape's extra padding on the other side"
+        case "ConvTranspose" if (
+            get("auto_pad", "").startswith("SAME") and not model.types[given(0)].is_static
+        ):
+            return "OpenVINO can give the result another size with auto_pad and open sizes"
+        case "Range" if exact.has_rounded_step(model, operation):
+            return (
+                "OpenVINO counts the steps differently where the last one is within a rounding of the limit"
+            )
+        case "QuantizeLinear" if np.any(model.constants.get(given(1), np.ones(1)) < 0):
+            return "OpenVINO saturates every value if a scale is negative"
         case "QuantizeLinear" if _rounds_ties_wrongly(model, operation):
-            return "OpenVINO adds the zero point before rounding, so an odd one sends ties the wrong way"
+            return (
+                "OpenVINO multiplies and adds the zero point before rounding, which sends ties the wrong way"
+            )
+        case "QLinearConv" if given(5) not in model.constants:
+            return "OpenVINO can lose the weights' zero point if it is not constant"
+        case "Mod" if getattr(model.types[given(0)].dtype, "kind", "") == "f":
+            return "OpenVINO takes a remainder of floats from their rounded quotient"
+        case "Pad" if given(2) and given(2) not in model.constants:
+            return "OpenVINO pads with zeros if the value is not constant"
         case "Slice" if given(2) in model.constants and given(4) in model.constants:
             if np.any((model.constants[given(2)] >= 2**31 - 1) & (model.constants[given(4)] < 0)):
                 return "OpenVINO reads a backward slice to the largest integer differently from the reference"
@@ -177,6 +200,8 @@ def _known_fault(model: Model, operation: Operation, fed: Collection[str]) -> st
                 or get("keep_aspect_ratio_policy", "stretch") != "stretch"
             ):
                 return "OpenVINO ignores antialias, exclude_outside and keep_aspect_ratio_policy"
+            if _may_pick_another_pixel(model, operation):
+                return "OpenVINO can pick another pixel than the reference where a position is a tie"
         case "RoiAlign" if get("mode") == "max":
             return "OpenVINO takes the maximum after interpolating, not before"
         case "SpaceToDepth" if get("mode", "DCR") != "DCR":
@@ -194,9 +219,38 @@ def _rounds_ties_wrongly(model: Model, quantize: Operation) -> bool:
     """Between a pair of Quantize and Dequantize, a rare tie is no worse than any engine's own rounding."""
     zero_point = quantize.inputs[2] if quantize.inputs[2:] else ""
     readers = model.readers.get(quantize.outputs[0], ())
-    if not zero_point or (readers and all(reader.op_type == "DequantizeLinear" for reader in readers)):
+    if readers and all(reader.op_type == "DequantizeLinear" for reader in readers):
+        return False
+    scale = model.constants.get(quantize.inputs[1])
+    if scale is None or np.any(np.frexp(scale)[0] != 0.5):
+        return True
+    if not zero_point:
         return False
     return zero_point not in model.constants or bool(np.any(model.constants[zero_point].astype(int) % 2))
+
+
+def _may_pick_another_pixel(model: Model, resize: Operation) -> bool:
+    get = resize.attributes.get
+    if get("mode", "nearest") != "nearest" or len(resize.inputs) < 3:
+        return False
+    scales = model.constants.get(resize.inputs[2], np.empty(0))
+    # The reference copies an image whose size such a scale leaves as it was.
+    if np.any((scales > 1) & (scales < 1.5)):
+        return True
+    transform = get("coordinate_transformation_mode", "half_pixel")
+    if (transform, get("nearest_mode")) == ("asymmetric", "floor"):
+        return False
+    before, after = model.types[resize.inputs[0]], model.types[resize.outputs[0]]
+    if not scales.size and before.is_static and after.is_static and 0 not in before.sizes:
+        scales = np.divide(after.sizes, before.sizes)
+    is_even = scales.size and np.all((scales % 1 == 0) | (np.frexp(scales)[0] == 0.5))
+    return transform == "align_corners" or not is_even
+
+
+def _may_start_outside(pool: Operation) -> bool:
+    kernel = np.array(pool.attributes["kernel_shape"])
+    ends = pool.attributes.get("pads", [0] * 2 * len(kernel))[len(kernel) :]
+    return bool(np.any(np.add(pool.attributes.get("strides", 1), ends) > kernel))
 
 
 def _is_rounding(model: Model, cast: Operation) -> bool:

@@ -11,6 +11,7 @@ from trivium.providers.interface import HOST, Device
 from trivium.providers.isolation import ask
 from trivium.providers.openvino import engine, operators
 from trivium.providers.openvino.compiler import convert, disagreement
+from trivium.providers.openvino.exactness import without_exact_form
 from trivium.providers.openvino.integers import IntegerBounds
 from trivium.providers.probing import Prober, isolate
 
@@ -20,8 +21,8 @@ _MOST_ROUNDS = 8
 
 
 def refusals(device: Device, model: Model) -> dict[str, str]:
-    bounds = IntegerBounds(model)
-    refused = bounds.refusals() | operators.hiding_nan(model)
+    bounds = IntegerBounds(model, device.precisions[0])
+    refused = bounds.refusals() | operators.hiding_nan(model) | without_exact_form(model)
     for operation in model.operations:
         reason = operators.refusal(model, operation, bounds.fed)
         if reason is None and device.space != HOST:

@@ -34,7 +34,7 @@ def normal(*shape, seed=0):
 def find(identifier):
     """A device and its provider."""
     name = identifier.partition(":")[0]
-    found = registry.discover(identifier.endswith(("npu", "webgpu", "qnn")), [name])
+    found = registry.discover(identifier.endswith(("npu", "webgpu", "qnn", "wgpu:0")), [name])
     return next(x for x in (*found.devices, *found.on_request) if x.id == identifier), registry.provider(name)
 
 

@@ -17,9 +17,10 @@ from trivium.providers.onnxruntime.accelerators.folders import Folder
 from trivium.providers.onnxruntime.accelerators.opening import assignment, open_job
 from trivium.providers.onnxruntime.accelerators.placement import strays
 from trivium.providers.onnxruntime.accelerators.resident import ResidentExecutable
-from trivium.providers.onnxruntime.accelerators.vendors import QNN, Job, name_of, vendor_of
+from trivium.providers.onnxruntime.accelerators.vendors import QNN, WEBGPU, Job, name_of, vendor_of
+from trivium.providers.onnxruntime.exactness import with_exact_forms
 from trivium.providers.onnxruntime.execution import host_executable, with_bridged_outputs
-from trivium.providers.onnxruntime.options import as_requested
+from trivium.providers.onnxruntime.options import INEXACT, as_requested
 from trivium.providers.onnxruntime.turns import Turn, turn_for
 
 logger = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ def compile_accelerated(device: Device, model: Model, settings: Settings, effort
         # The simulator prints to standard output, and exports a libffi of its own that breaks wgpu's.
         return IsolatedProvider(registry.provider(device.provider)).compile(device, model, settings, effort)
     settings = as_requested(settings, model.session_options)
+    if name_of(device) == WEBGPU and INEXACT not in settings.options:
+        model = with_exact_forms(model, on_webgpu=True)
     bridged = with_bridged_outputs(model) if device.space == HOST else model
     folder = Folder(device, settings) if vendor_of(name_of(device)).caches else None
     turn = turn_for(device)

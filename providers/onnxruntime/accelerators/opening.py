@@ -5,11 +5,13 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import Any
 
+from trivium.providers.forks import abandon_in_children
 from trivium.providers.native_output import captured_stderr
 from trivium.providers.onnxruntime import engine
 from trivium.providers.onnxruntime.accelerators import plug_ins
 from trivium.providers.onnxruntime.accelerators.vendors import DIRECTML, QNN, WEBGPU, Job, name_of, vendor_of
-from trivium.providers.onnxruntime.options import session_options, unwanted_rewrites
+from trivium.providers.onnxruntime.exactness import LAYER_NORM_FUSIONS
+from trivium.providers.onnxruntime.options import INEXACT, session_options, unwanted_rewrites
 from trivium.providers.onnxruntime.session import open_session
 
 _CONTEXT_FILE = "context.onnx"
@@ -22,13 +24,18 @@ def open_job(job: Job) -> Any:
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if name == DIRECTML:
         options.enable_mem_pattern = False
+    abandon_in_children(engine.load())
     providers = _attach(job, options)
+    unwanted = unwanted_rewrites(job.settings)
+    if name == WEBGPU and INEXACT not in job.settings.options:
+        # Its fused kernel loses accuracy on rows with a large mean.
+        unwanted += LAYER_NORM_FUSIONS
     # Dawn and Qualcomm's simulator print as they start.
     with captured_stderr() if device.emulated else nullcontext():
         if compiled := _compiled_context(job, options):
             session = engine.session_class()(compiled, options, providers, enable_fallback=False)
         else:
-            session = open_session(job.model, options, unwanted_rewrites(job.settings), providers)
+            session = open_session(job.model, options, unwanted, providers)
     if name not in session.get_providers():
         raise RuntimeError(f"{name} did not start; its libraries or its driver may be missing")
     return session

@@ -13,7 +13,8 @@ from trivium.providers.interface import HOST, Device
 from trivium.providers.isolation import ask
 from trivium.providers.onnxruntime import engine
 from trivium.providers.onnxruntime.accelerators.opening import assignment, open_job
-from trivium.providers.onnxruntime.accelerators.vendors import Job, name_of, vendor_of
+from trivium.providers.onnxruntime.accelerators.vendors import WEBGPU, Job, name_of, vendor_of
+from trivium.providers.onnxruntime.exactness import webgpu_faults
 from trivium.providers.onnxruntime.session import PROBE
 from trivium.providers.onnxruntime.turns import turn_for
 from trivium.providers.probing import Prober, isolate
@@ -49,6 +50,8 @@ def is_here(device: Device) -> bool:
 def declined(device: Device, model: Model, operations: Sequence[Operation]) -> dict[str, str]:
     """The provider is asked in a child process, since it compiles in order to answer."""
     refused = {x.name: reason for x in operations if (reason := _unfit(device, model, x))}
+    if name_of(device) == WEBGPU:
+        refused |= webgpu_faults(model)
     if fit := [operation for operation in operations if operation.name not in refused]:
         refused |= ask(_left_to_cpu, _answering(device), isolate(model, fit))
     return refused

@@ -49,9 +49,11 @@ from trivium.providers.wgpu.operators.indexing import lookup
 from trivium.providers.wgpu.operators.products import biased
 from trivium.providers.wgpu.operators.windows import geometry, windows
 
+# onnxruntime takes a position this near the middle for a tie.
+_TIE = 1e-6
 _NEAREST: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }

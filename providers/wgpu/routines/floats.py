@@ -25,7 +25,7 @@ fn float_nan() -> f32 { return float_bits(0x7fc00000u); }
 fn float_inf() -> f32 { return float_bits(0x7f800000u); }
 
 fn float_with_sign(x: f32, of_value: f32) -> f32 {
-  return bitcast<f32>(float_magnitude(x) | (bitcast<u32>(of_value) & 0x80000000u));
+  return select(abs(x), -abs(x), bitcast<i32>(of_value) < 0);
 }
 
 fn float_keep_nan(result: f32, x: f32) -> f32 { return select(result, x, float_is_nan(x)); }

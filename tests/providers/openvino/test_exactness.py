@@ -1,6 +1,7 @@
 """OpenVINO refuses what it would get wrong, up front or by request, and no more than that."""
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -155,3 +156,14 @@ def test_integer_chains_are_exact_or_refused(chain, requests):
             assert executable.run(inputs)[0] == reference(*inputs)[0]
         except RefusedValuesError:
             assert max(map(abs, request)) > 32
+
+
+def test_the_kernels_kept_for_changing_shapes_are_bounded():
+    graph = parse("(float[1, 3, h, w] x) => (y) { y = Conv(x, k) }", k=normal(32, 3, 3, 3))
+    run, process, sizes = prepare(CPU, graph), psutil.Process(), []
+    for height in range(8, 48):
+        for width in range(8, 38):
+            run(np.ones((1, 3, height, width), np.float32))
+        sizes.append(process.memory_info().rss)
+    # Unbounded, each of the last 750 shapes would add about 100 kB.
+    assert sizes[-1] - sizes[14] < 30e6

@@ -1,0 +1,39 @@
+"""Operations that onnx's reference evaluator runs, and computes against the specification."""
+
+from __future__ import annotations
+
+from trivium.graph.model import Model, Operation
+
+
+def known_fault(model: Model, operation: Operation) -> str | None:
+    def given(position: int) -> bool:
+        return any(operation.inputs[position : position + 1])
+
+    get = operation.attributes.get
+    match operation.op_type if not operation.domain else "":
+        case "RNN" | "GRU" | "LSTM" if given(4) and _may_be_ragged(model, operation):
+            return "onnx's evaluator ignores sequence lengths"
+        case "RNN" | "GRU" | "LSTM" if get("clip") is not None or get("input_forget"):
+            return "onnx's evaluator ignores clip and input_forget"
+        case "GRU" | "LSTM" if get("activations"):
+            return "onnx's evaluator ignores other activations"
+        case "ConvTranspose" if get("group", 1) > 1 and given(2):
+            return "onnx's evaluator adds the first group's bias to every group"
+        case "MaxPool" if get("ceil_mode") and (
+            any(get("pads", ())) or get("auto_pad", "NOTSET") != "NOTSET"
+        ):
+            return "onnx's evaluator miscounts padded windows with ceil_mode"
+        case "MaxPool" if get("auto_pad") == "SAME_LOWER" and max(get("strides", [1])) > 1:
+            return "onnx's evaluator drops the last window with SAME_LOWER and strides"
+        case "BatchNormalization" if model.opsets[""] < 14:
+            return "onnx's evaluator updates the statistics as in training before opset 14"
+        case "GridSample" if "cubic" in get("mode", "") and get("padding_mode", "zeros") != "zeros":
+            return "onnx's evaluator moves the point inside the image, and not each of its neighbours"
+    return None
+
+
+def _may_be_ragged(model: Model, operation: Operation) -> bool:
+    lengths, shape = model.constants.get(operation.inputs[4]), model.types[operation.inputs[0]].shape
+    return (
+        lengths is None or not shape or bool((lengths != shape[operation.attributes.get("layout", 0)]).any())
+    )

@@ -1,0 +1,121 @@
+"""Keeps onnxruntime from the kernels and rewrites that would compute a model loosely."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+
+from trivium.graph.model import Model, Operation
+from trivium.graph.passes import exact, forms, rewrite
+from trivium.graph.passes.sensitivity import magnified
+
+LAYER_NORM_FUSIONS = ("LayerNormFusion", "LayerNormFusionL1", "LayerNormFusionL2")
+_QUANTISED_FUSIONS = (
+    "ClipQuantRewrite",
+    "QDQPropagationTransformer",
+    "QDQSelectorActionTransformer",
+    "ReluQuantRewrite",
+)
+_COMPOUND_REDUCTIONS = ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare")
+_LEVELS_OFF = {"Sigmoid": exact.sigmoid, **dict.fromkeys(("Elu", "Celu", "Selu"), exact.exponential_unit)}
+
+
+def with_exact_forms(model: Model, *, on_webgpu: bool = False) -> Model:
+    small = magnified(model) if on_webgpu or any(x.op_type in _LEVELS_OFF for x in model.operations) else ()
+    rules: dict[str, forms.Rule] = {}
+    for operation in model.operations:
+        if operation.domain:
+            continue
+        rule = _webgpu_rule(operation, small) if on_webgpu else _cpu_rule(model, operation, small)
+        if rule := exact.equal_ranks if exact.raises_rank(model, operation) else rule:
+            rules[operation.name] = rule
+    return rewrite.with_rules(model, rules)
+
+
+def _cpu_rule(model: Model, operation: Operation, small: Collection[str]) -> forms.Rule | None:
+    match operation.op_type:
+        case name if name in _LEVELS_OFF and operation.outputs[0] in small:
+            return _LEVELS_OFF[name]
+        case "GroupNormalization":
+            return exact.group_normalization
+        case "LRN" if model.types[operation.inputs[0]].dtype == np.float32:
+            return exact.local_response
+        case "QuantizeLinear" if operation.attributes.get("block_size"):
+            return exact.saturated_quantize
+        case "Range" if exact.has_rounded_step(model, operation):
+            return exact.counted_range
+        # For these it has no kernel, and falls back on ONNX's body.
+        case "ReduceLogSumExp" if (
+            model.types[operation.inputs[0]].dtype != np.float32 or model.opsets[""] > 27
+        ):
+            return exact.log_sum_exp
+        case "Softmax" if _is_quantised_unevenly(model, operation):
+            return forms.function_body
+    return None
+
+
+def _webgpu_rule(operation: Operation, small: Collection[str]) -> forms.Rule | None:
+    match operation.op_type:
+        case "Erf" if operation.outputs[0] in small:
+            return exact.erf
+        case "InstanceNormalization" | "LayerNormalization":
+            return exact.centred
+        case "Softplus":
+            return forms.softplus
+    return None
+
+
+def webgpu_faults(model: Model) -> dict[str, str]:
+    """What the WebGPU provider takes and gets wrong, and has no exact form of."""
+    refused = {}
+    for operation in model.operations:
+        if operation.op_type == "Pow" and operation.inputs[1] not in model.constants:
+            refused[operation.name] = "its Pow can give a negative base's power the wrong sign"
+        elif operation.op_type in _COMPOUND_REDUCTIONS and operation.attributes.get("noop_with_empty_axes"):
+            refused[operation.name] = "it skips the whole operation where it should skip only the sum"
+    return refused
+
+
+def misfiring_rewrites(model: Model) -> list[str]:
+    """The optimisers that would take a part of this model for a pattern that it only resembles."""
+    names: set[str] = set()
+    # It drops an Expand that shrinks an axis from 1 to 0, as if that changed nothing.
+    if any(0 in (type.shape or ()) for type in model.types.values()):
+        names.add("ExpandElimination")
+    for operation in model.operations:
+        match operation.op_type:
+            case "Pow" if _is_other_moment(model, operation):
+                names.update((*LAYER_NORM_FUSIONS, "SimplifiedLayerNormFusion"))
+            case "QuantizeLinear" | "DequantizeLinear" if _has_negative_scale(model, operation):
+                names.update(_QUANTISED_FUSIONS)
+            case "Mul" if _scales_integers_to_more_axes(model, operation):
+                names.add("MatMulIntegerToFloatFusion")
+    return sorted(names)
+
+
+def _is_other_moment(model: Model, power: Operation) -> bool:
+    """Whether it is averaged as a variance is, and may not be a square."""
+    is_averaged = any(reader.op_type == "ReduceMean" for reader in model.readers.get(power.outputs[0], ()))
+    exponent = model.constants.get(power.inputs[1])
+    return is_averaged and (exponent is None or not np.all(exponent == 2))
+
+
+def _has_negative_scale(model: Model, operation: Operation) -> bool:
+    """Of activations. Weights in blocks often have such scales, and their kernels allow for them."""
+    scale = model.constants.get(operation.inputs[1])
+    return operation.inputs[0] not in model.constants and scale is not None and bool(np.any(scale < 0))
+
+
+def _scales_integers_to_more_axes(model: Model, product: Operation) -> bool:
+    ranks = {name: len(model.types[name].shape or ()) for name in product.reads}
+    casts = (name for name in ranks if getattr(model.producers.get(name), "op_type", "") == "Cast")
+    return any(0 < ranks[name] < max(ranks.values()) for name in casts)
+
+
+def _is_quantised_unevenly(model: Model, softmax: Operation) -> bool:
+    """The fused kernel rounds the number of steps between 0 and 1 down to a whole one."""
+    readers = (x for x in model.readers.get(softmax.outputs[0], ()) if x.op_type == "QuantizeLinear")
+    scales = (model.constants.get(reader.inputs[1]) for reader in readers)
+    steps = (1 / scale.item() for scale in scales if scale is not None and scale.size == 1 and scale.item())
+    return any(abs(count - round(count)) > 1e-3 for count in steps)

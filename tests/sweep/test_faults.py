@@ -1,0 +1,154 @@
+"""Each fault that the sweep has found, with its right answer. A device gives that answer, or refuses."""
+
+import numpy as np
+import pytest
+from scipy.special import erf
+
+from tests.providers.running import REFERENCE, normal, parse, prepare, refusals
+from trivium.graph.errors import UnsupportedError
+from trivium.providers.refusal import RefusedValuesError
+
+OPENVINO = "openvino:cpu"
+TAIL = np.float32([-80, -30, -17.5, -3, 0, 20])
+SMALL = np.float32([-1e-30, -3e-8, -1e-4, -2, 0, 5])
+MULTIPLES = np.arange(1, 7, dtype=np.float32) * 41
+CONSTANTS = {
+    "d": np.float32(41),
+    "offset": np.float32(1e4),
+    "k": np.float32(0.3),
+    "wide": np.full((1, 1, 1), 1.702, np.float32),
+    "first": np.array([0]),
+    "image": np.array([1, 1, 6, 1]),
+    "unit": np.ones((1, 1, 1, 1), np.float32),
+    "one": np.ones(1, np.float32),
+    "ten": np.float32([10]),
+    "flat": np.array([-1]),
+    "near": np.float32(0.7069),
+    "half": np.float32(0.5),
+    "three": np.float32(3),
+}
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+EXACT_ON_BOTH = {
+    "softplus": ("y = Softplus(x)", TAIL, lambda x: np.logaddexp(0, x)),
+    "log of softplus": ("s = Softplus(x) y = Log(s)", TAIL, lambda x: np.log(np.logaddexp(0, x))),
+    "sigmoid": ("y = Sigmoid(x)", TAIL, sigmoid),
+    "elu": ("y = Elu(x)", SMALL, lambda x: np.where(x < 0, np.expm1(x), x)),
+    "erf": ("y = Erf(x)", SMALL, erf),
+    "softplus written out": (
+        "e = Exp(x) s = Add(e, one) y = Log(s)",
+        TAIL[[0, 1, 3, 4]],
+        lambda x: np.log(np.float32(1 + np.exp(x))),
+    ),
+    "nearly gelu": (
+        "h = Mul(x, half) m = Mul(x, near) e = Erf(m) a = Add(e, one) y = Mul(h, a)",
+        np.float32([-1, -0.5, 1]),
+        lambda x: x / 2 * (1 + erf(0.7069 * x)),
+    ),
+    "short vector": ("y = LpNormalization(x)", MULTIPLES * 1e-9, lambda x: x / np.linalg.norm(x)),
+    "zero vector": ("y = LpNormalization<p = 1>(x)", 0 * TAIL, lambda x: x),
+    "floor of a quotient": ("q = Div(x, d) y = Floor(q)", MULTIPLES, lambda x: x / 41),
+    "floor behind a convolution": (
+        "i = Reshape(x, image) c = Conv(i, unit) q = Div(c, d) f = Floor(q) y = Reshape(f, flat)",
+        MULTIPLES,
+        lambda x: x / 41,
+    ),
+    "large offset": ("c = Sub(x, offset) y = Mul(c, k)", TAIL + 1e4, lambda x: (x - 1e4) * 0.3),
+    "maximum of no rows": ("y = ReduceMax(x, first)", TAIL[:0], lambda x: [-np.inf]),
+    "maximum of masked rows": ("y = ReduceMax(x, first)", TAIL - np.inf, lambda x: [-np.inf]),
+    "constant with more axes": (
+        "m = Mul(x, wide) s = Sigmoid(m) y = Mul(x, s)",
+        MULTIPLES / 100,
+        lambda x: [[x * sigmoid(1.702 * x)]],
+    ),
+    "group with a large mean": (
+        "i = Reshape(x, image) n = GroupNormalization<num_groups = 1>(i, one, ten) y = Reshape(n, flat)",
+        np.float32([0, 0, 0, 2, 2, 2]) + 1003,
+        lambda x: (x - x.mean()) / np.sqrt(1 + 1e-5) + 10,
+    ),
+    "third moment": (
+        "m = ReduceMean(x, flat) c = Sub(x, m) p = Pow(c, three) v = ReduceMean(p, flat) e = Add(v, k) "
+        "s = Sqrt(e) n = Div(c, s) g = Mul(n, one) y = Add(g, one)",
+        np.float32([0, 0, 0, 0, 0, 6]),
+        lambda x: (x - 1) / np.sqrt(20.3) + 1,
+    ),
+}
+
+
+@pytest.mark.parametrize("device", [REFERENCE, OPENVINO])
+@pytest.mark.parametrize("name", EXACT_ON_BOTH)
+def test_an_exact_form_gives_each_element(name, device):
+    text, x, right = EXACT_ON_BOTH[name]
+    (y,) = prepare(device, parse(f"(float[n] x) => (y) {{ {text} }}", 21, **CONSTANTS))(x)
+    np.testing.assert_allclose(y, np.float32(right(x.astype(float))), 2e-5, 1e-36, strict=True)
+
+
+@pytest.mark.parametrize("device", [OPENVINO, "openvino:npu"])
+def test_an_output_that_is_the_input_is_written(device):
+    x = np.rint(normal(40_000))
+    np.testing.assert_array_equal(prepare(device, parse("(float[40000] x) => (y) { y = Max(x) }"))(x)[0], x)
+
+
+@pytest.mark.parametrize(
+    ("device", "text", "refused"),
+    [
+        (OPENVINO, "(float[4] x) => (y) { y = Mod<fmod = 1>(x, d) }", "Mod"),
+        (OPENVINO, "(float[4] x, float v) => (y) { y = Pad(x, pads, v) }", "Pad"),
+        (OPENVINO, "(float[4] x, int64[1] a) => (y) { y = Slice(x, first, flat, a) }", "Slice"),
+        (OPENVINO, "(float a, float b) => (y) { y = Range(a, b, k) }", "Range"),
+        (OPENVINO, "(float[4] x) => (y) { y = QuantizeLinear(x, k) }", "QuantizeLinear"),
+        (OPENVINO, '(float[1, 1, 9] x) => (y) { y = Resize(x, "", scales) }', "Resize"),
+        (
+            OPENVINO,
+            "(float[1, 1, n] x) => (y) { y = MaxPool<kernel_shape = [1], strides = [3], ceil_mode = 1>(x) }",
+            "MaxPool",
+        ),
+        (
+            "numpy:cpu",
+            "(float[2, 1, 1] x) => (y) { y = RNN<hidden_size = 1, clip = 0.5>(x, wide, wide) }",
+            "RNN",
+        ),
+        ("openvino:npu", "(int32[4] x) => (y) { y = Equal(x, odd) }", "Equal"),
+    ],
+)
+def test_what_has_no_exact_form_is_refused_alone(device, text, refused):
+    more = {
+        "pads": [1, 1],
+        "scales": np.float32([1, 1, 1.2]),
+        "odd": np.int32(2049),
+    }
+    assert list(refusals(device, parse(text, **CONSTANTS, **more))) == [refused]
+
+
+@pytest.mark.parametrize(
+    ("text", "accepted", "rejected"),
+    [
+        ("y = Equal(x, zero)", [2047, 0], [2049, 0]),
+        ("y = Cast<to = 1>(x)", [2048, 30_000], [90_000, 0]),
+    ],
+)
+def test_a_float16_device_takes_only_the_integers_that_it_holds(text, accepted, rejected):
+    model = parse(f"(int32[2] x) => (y) {{ {text} }}", zero=np.int32(0))
+    run = prepare("openvino:npu", model)
+    np.testing.assert_array_equal(run(np.int32(accepted)), prepare(REFERENCE, model)(np.int32(accepted)))
+    with pytest.raises(RefusedValuesError, match="exact up to"):
+        run(np.int32(rejected))
+    assert prepare(OPENVINO, model)(np.int32(rejected))
+
+
+def test_the_greatest_of_no_integers_is_left_to_the_reference():
+    run = prepare(OPENVINO, parse("(int64[n] x) => (y) { y = ReduceMax(x) }"))
+    assert run(np.array([4, 7]))[0] == 7
+    with pytest.raises(UnsupportedError, match="no integers"):
+        run(np.zeros(0, np.int64))
+
+
+@pytest.mark.parametrize("device", [REFERENCE, "numpy:cpu"])
+def test_huge_values_saturate_when_quantised_in_blocks(device):
+    text = "(float[1, 4] x) => (y) { y = QuantizeLinear<block_size = 2>(x, scale, zero) }"
+    model = parse(text, 21, scale=np.float32([[1, 2]]), zero=np.uint8([[0, 0]]))
+    assert prepare(device, model)(np.float32([[np.inf, -1e30, 1e12, 8]]))[0].tolist() == [[255, 0, 255, 4]]
