@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +17,7 @@ from trivium.graph.onnx.sources import open_source
 from trivium.onnxruntime.binding import IOBinding, ort_value
 from trivium.onnxruntime.descriptions import ModelMetadata, NodeArg, describe_model, describe_values
 from trivium.onnxruntime.providers import ProviderOptions, Providers, device_names, provider_names
+from trivium.options import NAMES, from_environment
 from trivium.providers.onnxruntime import engine, requested
 
 if TYPE_CHECKING:
@@ -25,10 +25,8 @@ if TYPE_CHECKING:
 
     from trivium.context import ModelSource
 
-KEYWORDS = frozenset(inspect.signature(context.compile).parameters) - {"model"}
-"""Trivium's own options."""
 _PLACING = ("devices", "prefer", "gpu_device", "adapter")
-"""Those of them that outrank `providers`."""
+"""The options that outrank `providers`."""
 _FILE_OPTIONS = ("optimized_model_filepath", "enable_profiling")
 """Session options whose user expects a file afterwards."""
 _TERMINATED = "the run was stopped, since its RunOptions has the terminate flag set. Clear it to run again."
@@ -61,7 +59,7 @@ class InferenceSession:
         self._disabled_optimizers = tuple(options.pop("disabled_optimizers", None) or ())
         if ignored := _ignored(sess_options, options):
             warnings.warn(f"Trivium ignores {', '.join(ignored)}.", RuntimeWarning, stacklevel=2)
-        self._options = {**self._defaults, **{name: options[name] for name in KEYWORDS & options.keys()}}
+        self._options = {**self._defaults, **{name: options[name] for name in NAMES & options.keys()}}
         if (threads := getattr(sess_options, "intra_op_num_threads", 0)) > 0:
             self._options.setdefault("threads", threads)
         self._model, self._session_options = path_or_bytes, sess_options
@@ -164,13 +162,14 @@ class InferenceSession:
         self, providers: Providers | None, provider_options: ProviderOptions | None, own: Mapping[str, Any]
     ) -> None:
         options = dict(own)
-        if providers and all(options.get(name) is None for name in _PLACING):
+        placed = from_environment(_PLACING) or any(options.get(name) is not None for name in _PLACING)
+        if providers and not placed:
             options["devices"] = device_names(providers, provider_options, options.get("emulate"))
         if getattr(self._session_options, "use_deterministic_compute", False):
             # Measured tuning could choose another engine for another call, or in another process.
             options.setdefault("budget", 0)
-        if options.get("samples") is None:
-            options.setdefault("background", True)
+        if options.get("samples") is None and options.get("background") is None:
+            options["background"] = True
         self.graph = context.compile(self._as_requested(), **options)
         self._compiled_with, self._source = options, scheduler_of(self.graph).model
         self._output_names = self._source.outputs
@@ -234,9 +233,7 @@ class InferenceSession:
 
 
 def _ignored(sess_options: Any, keywords: Mapping[str, Any]) -> list[str]:
-    names = [
-        name for name in keywords if name not in {*KEYWORDS, "enable_fallback", "read_config_from_model"}
-    ]
+    names = [name for name in keywords if name not in {*NAMES, "enable_fallback", "read_config_from_model"}]
     if int(keywords.get("read_config_from_model", os.environ.get("ORT_LOAD_CONFIG_FROM_MODEL") == "1")):
         names.append("read_config_from_model")
     if sess_options is not None:

@@ -7,7 +7,8 @@ from types import ModuleType
 from typing import Any
 
 from trivium.graph.errors import DataError
-from trivium.onnxruntime.session import KEYWORDS, InferenceSession
+from trivium.onnxruntime.session import InferenceSession
+from trivium.options import NAMES
 from trivium.providers.onnxruntime import engine
 
 _NAME = "InferenceSession"
@@ -19,8 +20,8 @@ def replace_onnxruntime(**options: Any) -> type[InferenceSession]:
     The options are those of `trivium.compile`, and hold for every session made from now on. Modules that
     have already said `from onnxruntime import InferenceSession` get the new class too.
     """
-    if unknown := sorted(options.keys() - KEYWORDS):
-        raise DataError(f"{unknown[0]!r} is not an option. Choose from {', '.join(sorted(KEYWORDS))}.")
+    if unknown := sorted(options.keys() - NAMES):
+        raise DataError(f"{unknown[0]!r} is not an option. Choose from {', '.join(sorted(NAMES))}.")
     replacement: Any = InferenceSession
     if options:
         members = {"_defaults": options, "__module__": __name__, "__doc__": InferenceSession.__doc__}

@@ -47,6 +47,13 @@ def test_its_options_outrank_a_librarys_providers(gpu, monkeypatch):
     assert session.get_providers() == ["WebGpuExecutionProvider", CPU]
 
 
+def test_the_environment_outranks_them_too(monkeypatch):
+    monkeypatch.setenv("TRIVIUM_DEVICES", "openvino:cpu")
+    session = trivium.replace_onnxruntime()(BYTES, providers=[CPU])
+    assert session.run(None, {"x": np.float32([1, 2])})[0].tolist() == [-1, -2]
+    assert [each.device.id for each in session.graph.plan.subgraphs] == ["openvino:cpu"]
+
+
 def test_a_mistaken_option_is_named_at_once():
     plain = onnxruntime.InferenceSession
     with pytest.raises(trivium.DataError, match="'device' is not an option"):
