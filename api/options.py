@@ -74,6 +74,10 @@ class CompileKeywords(TuningKeywords, total=False):
     """A saved plan to apply, with nothing measured."""
     custom_operators: Iterable[CustomOperator]
     """Implementations of the model's custom-domain operators."""
+    max_batch: int
+    """The most rows that `map`, `submit` and `run_async` merge waiting requests into. By default 1."""
+    latency_target: float | None
+    """Seconds in which a request should be answered. A batch is kept to half of this."""
 
 
 class Keywords(ContextKeywords, CompileKeywords, total=False):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import itertools
 import os
 import sys
 import threading
@@ -12,16 +13,23 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trivium.graph.errors import DataError
 from trivium.runtime.exhaustion import out_of_memory, out_of_threads
 from trivium.runtime.forks import exiting
 from trivium.scheduler.replicas import Load, Replica, Team
+from trivium.scheduler.statistics import BatchStatistics
 from trivium.scheduler.traffic import TRAFFIC
+from trivium.tuner import policy
+
+if TYPE_CHECKING:
+    from trivium.scheduler.batching import Batcher, Part
 
 _IDLE_SECONDS = 1.0
 """A thread that has had no request for so long ends."""
+_SWEEP_SECONDS = 0.1
+"""So often, cancelled requests are taken out of the line, where they would hold their inputs."""
 
 MACHINE = Load()
 """Hardware is shared by every graph in the process, whatever its context."""
@@ -39,6 +47,9 @@ class Request:
     future: Future[Any] = field(default_factory=Future)
     claims: Sequence[tuple[str, float]] = ()
     """Expected seconds by hardware, the busiest first."""
+    part: Part | None = None
+    """Set if it may be merged with others."""
+    arrival: float = field(default_factory=time.perf_counter)
 
 
 class _Station:
@@ -51,10 +62,16 @@ class _Station:
 
 
 class Dispatcher:
-    """Requests wait in one line, from which only as many as keep the team busy are given to replicas."""
+    """Requests wait in one line, from which only as many as keep the team busy are given to replicas.
 
-    def __init__(self, load: Load = MACHINE) -> None:
-        self.load = load
+    When a request's turn comes on its replica, the batcher may pick others from the line to run with it.
+    """
+
+    def __init__(self, load: Load = MACHINE, batcher: Batcher | None = None) -> None:
+        self.load, self._batcher = load, batcher
+        self.batches: dict[int, BatchStatistics] = {}
+        """By the number of requests that ran together."""
+        self._swept = 0.0
         self._closed = False
         self._start_afresh()
         with _lock:
@@ -69,6 +86,9 @@ class Dispatcher:
         with _lock:
             if self._closed or exiting.is_set():
                 raise _closed_error()
+            if request.arrival - self._swept > _SWEEP_SECONDS:
+                self._swept = request.arrival
+                self._waiting = deque(each for each in self._waiting if not each.future.cancelled())
             self._waiting.append(request)
             self._assign()
         return request.future
@@ -145,7 +165,7 @@ class Dispatcher:
             pass
 
     def _serve(self, replica: Replica, station: _Station) -> bool:
-        """Wait for one request and run it. False once the thread should end."""
+        """Wait for one request and run it, with any that join it. False once the thread should end."""
         # Waiting here keeps a round of timing out of the replica's pace, and the request open to cancelling.
         if TRAFFIC.is_held:
             TRAFFIC.wait()
@@ -165,29 +185,85 @@ class Dispatcher:
                 self._assign()
                 return True
             station.running += 1
+            batch = [request, *self._companions(request, replica, station)]
             hardware = self.load.hardware[request.claims[0][0]]
             start, shared_start = time.perf_counter(), hardware.clock(1)
-        outputs = failure = None
-        try:
-            outputs = replica.run(request.inputs)
-        except BaseException as error:
-            failure = error
+        outcomes, is_one_run = self._run(replica, batch)
         with _lock:
-            seconds = min(hardware.clock(-1) - shared_start, (time.perf_counter() - start) / replica.streams)
-            if failure is None:
+            elapsed = time.perf_counter() - start
+            seconds = min(hardware.clock(-1) - shared_start, elapsed / replica.streams)
+            if is_one_run:
                 replica.observe(seconds)
+                self._observe(batch, seconds, start, elapsed)
             station.running -= 1
             self._release(request)
             self._assign()
-        try:
-            if failure is not None:
-                raise failure
-            request.future.set_result(request.finish(outputs, seconds))
-        except MemoryError as error:
-            request.future.set_exception(out_of_memory(error))
-        except BaseException as error:
-            request.future.set_exception(error)
+            could_merge = is_one_run and replica.takes_any_shape and bool(self._waiting or station.queue)
+        for each, outcome in zip(batch, outcomes, strict=True):
+            _answer(each, outcome, seconds / len(batch))
+        if could_merge and self._batcher is not None and request.part is not None:
+            self._batcher.verify(request.part, replica.run)
         return True
+
+    def _companions(self, first: Request, replica: Replica, station: _Station) -> list[Request]:
+        """Take the requests that are to run with the first out of the station's queue and the line."""
+        if self._batcher is None or first.part is None or not replica.takes_any_shape:
+            return []
+        reach = policy.BATCH_REACH * self._batcher.max_rows
+        near = [*station.queue, *itertools.islice(self._waiting, reach)]
+        offered = {each.part: each for each in near if each.part is not None and not each.future.cancelled()}
+        parts = self._batcher.choose(first.part, list(offered), first.claims[0][0], replica.width)
+        chosen = [offered[part] for part in parts]
+        for request in chosen:
+            if request.claims:
+                station.queue.remove(request)
+                self._release(request)
+            else:
+                self._waiting.remove(request)
+        self._assign()
+        return [request for request in chosen if request.future.set_running_or_notify_cancel()]
+
+    def _run(self, replica: Replica, batch: Sequence[Request]) -> tuple[list[Any], bool]:
+        """Each request's outputs or error, and whether one run answered them all."""
+        merged: Sequence[Any] = [None]
+        if len(batch) > 1:
+            assert self._batcher is not None
+            merged = self._batcher.run([each.part for each in batch if each.part], replica.run)
+        outcomes = []
+        for request, outputs in zip(batch, merged, strict=True):
+            try:
+                outcomes.append(replica.run(request.inputs) if outputs is None else outputs)
+            except BaseException as error:
+                outcomes.append(_Failure(error))
+        if len(batch) == 1:
+            return outcomes, not isinstance(outcomes[0], _Failure)
+        return outcomes, all(outputs is not None for outputs in merged)
+
+    def _observe(self, batch: Sequence[Request], seconds: float, start: float, elapsed: float) -> None:
+        """`seconds` are those of the hardware, and `elapsed` those of the clock."""
+        if self._batcher is not None and (parts := [each.part for each in batch if each.part]):
+            self._batcher.observe(parts, batch[0].claims[0][0], seconds)
+        known = self.batches.get(len(batch)) or BatchStatistics(0, 0.0, 0.0)
+        waited = sum(start - request.arrival for request in batch)
+        self.batches[len(batch)] = BatchStatistics(
+            known.runs + 1, known.seconds + elapsed, known.waited + waited
+        )
+
+
+@dataclass(frozen=True)
+class _Failure:
+    error: BaseException
+
+
+def _answer(request: Request, outcome: Any, seconds: float) -> None:
+    try:
+        if isinstance(outcome, _Failure):
+            raise outcome.error
+        request.future.set_result(request.finish(outcome, seconds))
+    except MemoryError as error:
+        request.future.set_exception(out_of_memory(error))
+    except BaseException as error:
+        request.future.set_exception(error)
 
 
 def _fail(request: Request, error: Exception) -> None:

@@ -29,10 +29,12 @@ class Replica:
         plan: Callable[[], Plan | None],
         width: int,
         seconds: float,
+        *,
+        takes_any_shape: bool = False,
     ) -> None:
         """`plan` gives what `run` follows now, which a failover changes. `seconds` is its pace when tuned."""
         self.run, self.plan, self.width = run, plan, width
-        self.seconds = seconds
+        self.seconds, self.takes_any_shape = seconds, takes_any_shape
         self.pace = seconds
         """Recent seconds from one answer to the next, when it is kept busy and has its hardware to itself."""
         self.answered = 0

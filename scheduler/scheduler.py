@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -49,6 +50,8 @@ class Scheduler:
         self._bindings: OrderedDict[Hashable, Binding] = OrderedDict()
         self._lock = threading.Lock()
         self._loader.start(samples, budget)
+        if tuner.constraints.options.max_batch > 1:
+            self._serving()  # It works out what may be merged, which no request should wait for.
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """Answer one request, on the caller's thread."""
@@ -109,6 +112,11 @@ class Scheduler:
             if self._throughput is not None:
                 self._throughput.finish(budget)
 
+    def tune_replicas(self) -> None:
+        """Look for replicas now, on the inputs that the first plan had, if any: requests are sure to come."""
+        with self._later() as budget:
+            self._serving().tune_ahead(budget)
+
     @property
     def has_plan(self) -> bool:
         """Whether there is a plan for some inputs. Until then, reports show a provisional one."""
@@ -145,7 +153,8 @@ class Scheduler:
     def statistics(self) -> Statistics:
         searches = [each for each in (self._latency, self._throughput) if each is not None]
         tuned = self.is_tuned and not any(each.is_busy for each in searches)
-        return self._table.ledger.statistics(sum(each.seconds for each in searches), tuned=tuned)
+        statistics = self._table.ledger.statistics(sum(each.seconds for each in searches), tuned=tuned)
+        return dataclasses.replace(statistics, batches=self._throughput.batches if self._throughput else {})
 
     def trace(self, inputs: Sequence[Any]) -> list[Span]:
         """Run one request, and time each of its steps."""

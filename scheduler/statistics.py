@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trivium.partitioner.plan import Plan
 from trivium.providers.interface import Device
@@ -40,8 +40,19 @@ class PlanStatistics:
 
 
 @dataclass(frozen=True)
+class BatchStatistics:
+    runs: int
+    seconds: float
+    waited: float
+    """The seconds that their requests spent in line, summed."""
+
+
+@dataclass(frozen=True)
 class Statistics:
-    """What a graph has served since it was compiled. Requests that overlap each count their own seconds."""
+    """What a graph has served since it was compiled. Requests that overlap each count their own seconds.
+
+    Requests that were merged count as one, except in `batches`.
+    """
 
     requests: int
     seconds: float
@@ -55,6 +66,8 @@ class Statistics:
     """Spent on tuning since `compile` returned."""
     tuned: bool
     """Whether the plan of the latest request is final, and no search is under way."""
+    batches: dict[int, BatchStatistics] = field(default_factory=dict)
+    """The runs of `map`, `submit` and `run_async`, by the number of requests in each."""
 
 
 class Usage:

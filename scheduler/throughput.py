@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import logging
 import threading
 import time
 import weakref
@@ -13,10 +14,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from trivium.graph.errors import TriviumError
 from trivium.partitioner.plan import Plan
 from trivium.providers.interface import KINDS, Kind
 from trivium.runtime import forks
@@ -25,13 +27,20 @@ from trivium.scheduler.dispatcher import Dispatcher, Request
 from trivium.scheduler.loading import Loader
 from trivium.scheduler.replicas import Replica, Team
 from trivium.scheduler.route import Route
+from trivium.scheduler.statistics import BatchStatistics
 from trivium.scheduler.table import PlanTable, Signature
 from trivium.scheduler.worker import WORKER, Job
 from trivium.tuner import names, policy
 from trivium.tuner.budget import Budget, Step, Steps
 from trivium.tuner.reasons import Origin
-from trivium.tuner.report import TuningReport, Winners
+from trivium.tuner.report import TrustedPlan, TuningReport, Winners
+from trivium.tuner.tuner import Tuner
 from trivium.tuner.workload import Workload
+
+if TYPE_CHECKING:
+    from trivium.scheduler.batching import Batcher
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -59,6 +68,9 @@ class ThroughputReport:
     plain: Plain | None = None
     """Set where there are no replicas."""
     width: int = 1
+    batches: dict[int, BatchStatistics] | None = None
+    """Set where the caller allows batching."""
+    why_unmerged: str | None = None
 
 
 class Replicated:
@@ -72,10 +84,7 @@ class Replicated:
             base if plan.program is base.preferred.program else table.route(plan, watch_speed=False)
             for plan in winners.plans
         ]
-        pairs = zip(self.routes, winners.plans, strict=True)
-        self.team = Team(
-            tuple(Replica(r.run, functools.partial(_plan_of, r), width(p.plan), p.pace) for r, p in pairs)
-        )
+        self.team = Team(tuple(map(_replica, self.routes, winners.plans)))
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
@@ -97,11 +106,14 @@ class Throughput:
 
     def __init__(self, table: PlanTable, loader: Loader, run: Callable[[Sequence[Any]], list[Any]]) -> None:
         self._table, self._loader, self._tuner, self._run = table, loader, table.tuner, run
-        self._dispatcher = Dispatcher()
+        self._batcher = _batcher(table.tuner)
+        self._dispatcher = Dispatcher(batcher=self._batcher)
         self.latest: Replicated | None = None
         """The replicas of the latest request, unless that took `run`'s plan."""
         self._reported: Replicated | None = None
-        self._plain = Replica(run, lambda: table.latest and _plan_of(table.latest), 2, 0.0)
+        self._plain = Replica(
+            run, lambda: table.latest and _plan_of(table.latest), 2, 0.0, takes_any_shape=True
+        )
         self._plain_plan: Plan | None = None
         self._plain_team = self._team = Team((self._plain,))
         self._replicated: dict[Signature, Replicated] = {}
@@ -126,8 +138,14 @@ class Throughput:
     def is_busy(self) -> bool:
         return self._job is not None and not self._job.is_done
 
+    @property
+    def batches(self) -> dict[int, BatchStatistics]:
+        return dict(sorted(self._dispatcher.batches.copy().items()))
+
     def in_flight(self) -> int:
-        return 1 if self._is_brief() else self._team.in_flight
+        if self._is_brief():
+            return 1
+        return self._team.in_flight * (batcher.max_rows if (batcher := self._merging()) else 1)
 
     def submit(
         self, inputs: Sequence[Any], present: Callable[[list[Any]], T], coming: int | None
@@ -147,7 +165,8 @@ class Throughput:
             return present(outputs)
 
         choose = functools.partial(self._choose, signature, streamed=coming is not None)
-        return self._dispatcher.submit(Request(own, choose, finish))
+        part = self._batcher and self._batcher.part(own)
+        return self._dispatcher.submit(Request(own, choose, finish, part=part))
 
     def submit_call(self, call: Callable[[], T]) -> Future[T]:
         return self._dispatcher.submit(Request(call, lambda: _CALLS))
@@ -157,7 +176,31 @@ class Throughput:
         if self._job is not None:
             WORKER.finish(self._job, budget)
 
+    def tune_ahead(self, budget: Budget) -> None:
+        """Search now, on the inputs that the first plan was checked on."""
+        table, first = self._table, self._loader.first
+        if first is None or not self._tunes or self._job is not None:
+            return
+        requests = [table.inputs(feed) for feed in first.feeds]
+        key = table.signature(requests[0])
+        base = table.find(key)
+        if base is None or base.preferred.tuning.origin is Origin.TINY:
+            return
+        self._searched.add(key)
+        alike = [inputs for inputs in requests if table.signature(inputs) == key]
+        self._job = Job("tuning for throughput", self._searching(key, base, alike[:2]))
+        try:
+            self.finish(budget)
+        except TriviumError as error:
+            logger.warning("no replicas were found, so all requests take one plan: %s", error)
+
     def report(self) -> ThroughputReport | None:
+        report = self._replicas_report()
+        if report is None or self._batcher is None:
+            return report
+        return dataclasses.replace(report, batches=self.batches, why_unmerged=self._batcher.obstacle)
+
+    def _replicas_report(self) -> ThroughputReport | None:
         if self._reported is not None:
             return self._reported.report()
         if not self._plain.answered:
@@ -182,6 +225,10 @@ class Throughput:
         self._job = self.latest = self._reported = None
 
     # Serving
+
+    def _merging(self) -> Batcher | None:
+        """The batcher, unless every request runs alone."""
+        return self._batcher if self._batcher is not None and self._batcher.obstacle is None else None
 
     def _is_brief(self) -> bool:
         plain = self._plain
@@ -270,8 +317,22 @@ class Throughput:
 
     def _searching(self, key: Signature, base: Route, requests: Sequence[Sequence[Any]]) -> Steps[None]:
         """Replicas are checked on real requests, and on the samples that the graph's own plan had to pass."""
-        table, first, fixed = self._table, self._loader.first, key is not _ANY
+        table, first = self._table, self._loader.first
         traffic = [table.feed(each) for each in requests]
+        if (batcher := self._merging()) and (batch := batcher.repeated(requests[0])):
+            if key is not _ANY:
+                yield Step("asking each device what it runs", self._tuner.opening_seconds)
+            # Batches come in many shapes. They are given up only to keep a device that needs fixed ones busy.
+            if key is _ANY or all(
+                each.takes_open_shapes for each in self._tuner.constraints.inventory.allowed
+            ):
+                if _ANY in self._replicated:
+                    return
+                yield from self._loader.loading_general()
+                if table.general is not None:
+                    key, base, traffic = _ANY, table.general, list(batcher.recent.copy()) or [batch]
+                    self._searched.add(key)
+        fixed = key is not _ANY
         samples = [
             f for f in (first.feeds if first else ()) if not fixed or table.signature(table.inputs(f)) == key
         ]
@@ -292,6 +353,22 @@ class Throughput:
                 del self._replicated[old]
                 self._searched.discard(old)
                 self._tallies.pop(old, None)
+
+
+def _replica(route: Route, plan: TrustedPlan) -> Replica:
+    current, is_open = functools.partial(_plan_of, route), not plan.specialised.fixed
+    return Replica(route.run, current, width(plan.plan), plan.pace, takes_any_shape=is_open)
+
+
+def _batcher(tuner: Tuner) -> Batcher | None:
+    options = tuner.constraints.options
+    if options.max_batch == 1:
+        return None
+    from trivium.scheduler.batching import Batcher
+
+    return Batcher(
+        tuner.source, tuner.general, options.max_batch, options.latency_target, tuner.constraints.tolerance
+    )
 
 
 def _plan_of(route: Route) -> Plan:

@@ -101,7 +101,7 @@ def test_the_pinned_versions_cover_and_satisfy_the_requirements():
 def test_the_source_imports_only_what_users_get():
     """The development tools bring many packages along, which would hide a missing requirement."""
     extras = PROJECT["project"]["optional-dependencies"]
-    texts = [*PROJECT["project"]["dependencies"], *extras["hub"], *extras["ray"]]
+    texts = [*PROJECT["project"]["dependencies"], *extras["hub"], *extras["serve"], *extras["ray"]]
     declared = {canonicalize_name(Requirement(text).name) for text in texts}
     owners = packages_distributions()
     undeclared = {

@@ -60,6 +60,8 @@ class CompileOptions:
     plan: SavedPlan | None = None
     background: bool | None = None
     """`None` tunes in the background only what would otherwise be tuned in the first call."""
+    max_batch: int = 1
+    latency_target: float | None = None
 
     def __post_init__(self) -> None:
         if self.tolerance is not None and not (_is_amount(self.tolerance) and math.isfinite(self.tolerance)):
@@ -73,6 +75,11 @@ class CompileOptions:
             raise DataError(f"pin is {self.pin!r}; expected a mapping such as {{'Conv': 'gpu'}}.")
         if self.background not in (None, True, False):
             raise DataError(f"background is {self.background!r}; expected True or False.")
+        rows, target = self.max_batch, self.latency_target
+        if isinstance(rows, bool) or not (isinstance(rows, Integral) and int(rows) >= 1):
+            raise DataError(f"max_batch is {rows!r}; expected a whole number, 1 or more.")
+        if target is not None and not (_is_amount(target) and target > 0):
+            raise DataError(f"latency_target is {target!r}; expected a number of seconds above 0.")
         if self.plan is not None and (self.pin or self.profile is not None):
             raise DataError("a saved plan fixes every placement, so it cannot be given with pin or profile.")
 

@@ -114,6 +114,21 @@ MOST_SHAPES, MOST_SHAPE_BYTES = 8, 2 << 30
 SPARE_BYTES = 64 << 20
 """Larger weights are not held twice for shapes that the caller's samples give no sign of."""
 
+# Batching
+
+BATCH_GAIN = 0.02
+"""A batch twice as large must be this much more efficient, since its requests wait for each other."""
+BATCH_REACH = 4
+"""Requests to merge are sought among the oldest, as many as would fill so many batches."""
+BATCH_RECENT_RUNS = 15
+"""The cost of a batch size is the median of so many runs, which a compile or a pause does not move."""
+BATCH_TRIALS, BATCH_STALE_RUNS = 3, 400
+"""A batch size is tried so many times, and again once it has not been chosen for so many runs."""
+BATCH_HOPE = 0.9
+"""An untried batch size is taken to cost this many times the best known, so that it gets its turn."""
+BATCH_CHECKS = 5
+"""Batching is given up once its check has failed on so many requests. One may just not suit the check."""
+
 # Devices in trouble
 
 SLOWDOWN = 2.0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,11 +46,15 @@ class _Station:
     """A lane with the calls that it has been given."""
 
     lane: Lane
-    calls: dict[asyncio.Task[None], Sequence[_Request]] = field(default_factory=dict)
+    calls: dict[asyncio.Task[None], _Request] = field(default_factory=dict)
     """The oldest first. A call keeps its place when it is cancelled, since the workers compute it anyway."""
     quiet: float = 0.0
     """Seconds for which it has had calls and answered none."""
     is_reserved: bool = False
+
+    @property
+    def oldest(self) -> _Request:
+        return next(iter(self.calls.values()))
 
     @property
     def is_stuck(self) -> bool:
@@ -119,25 +123,23 @@ class Dispatcher:
 
     def _copy_elsewhere(self, station: _Station) -> None:
         """The station keeps its calls, since it may only be slow. The first answer counts."""
-        held = [request for call in station.calls.values() for request in call if request.copies == 1]
+        held = [request for request in station.calls.values() if request.copies == 1]
         if not station.lane.is_silent:
             # A request that hangs its worker must not go round them all.
-            oldest = next(iter(station.calls.values()), ())
             held = [request for request in held if not request.was_stuck]
-            for request in oldest:
-                request.was_stuck = True
-        self._send_again(held)
+            station.oldest.was_stuck = True
+        for request in reversed(held):
+            self._send_again(request)
 
-    def _send_again(self, requests: Sequence[_Request]) -> None:
-        for request in reversed(requests):
-            request.copies += 1
-            self._waiting.appendleft(request)
+    def _send_again(self, request: _Request) -> None:
+        request.copies += 1
+        self._waiting.appendleft(request)
 
     def _advance(self) -> None:
         while self._waiting and self._room > 0:
             request = self._waiting.popleft()
             if not request.answer.done():
-                self._start(self._soonest(), [request])
+                self._start(self._soonest(), request)
 
     def _soonest(self) -> _Station:
         self._sent += 1
@@ -154,66 +156,62 @@ class Dispatcher:
 
         return min(self._open, key=finish)
 
-    def _start(self, station: _Station, requests: Sequence[_Request]) -> None:
-        earlier = list(station.calls) if requests[0].runs_alone else None
-        station.calls[asyncio.create_task(self._call(station, requests, earlier))] = requests
+    def _start(self, station: _Station, request: _Request) -> None:
+        earlier = list(station.calls) if request.runs_alone else []
+        station.calls[asyncio.create_task(self._call(station, request, earlier))] = request
         self._room -= 1
-        if requests[0].runs_alone:
+        if request.runs_alone:
             station.is_reserved = True
             self._open.remove(station)
             self._room -= station.lane.depth - len(station.calls)
 
     async def _call(
-        self, station: _Station, requests: Sequence[_Request], earlier: Iterable[asyncio.Task[None]] | None
+        self, station: _Station, request: _Request, earlier: Sequence[asyncio.Task[None]]
     ) -> None:
         """A call that is to run alone waits for the `earlier` ones."""
-        lane, (request,) = station.lane, requests
-        is_routine = earlier is None
+        lane = station.lane
         try:
             if earlier:
                 await asyncio.wait(earlier)
             if not lane.is_ready:
-                is_routine = False
-                self._send_again(requests)
+                self._send_again(request)
             elif not request.answer.done():
-                outputs, _ = await lane.answer(request.feed)
-                lane.answered += 1
-                _settle(request, outputs)
+                _settle(request, await lane.answer(request.feed))
         except Lost as error:
-            is_routine = lane.is_warm = False
+            lane.is_warm = False
             await asyncio.gather(*(member.probe() for member in lane.members))
-            self._lose(requests, error)
+            self._lose(request, error)
         except Exception as error:  # It is raised to the caller that waits for it.
             _settle(request, error)
-        for request in requests:
-            request.copies -= 1
-        self._release(station, is_routine=is_routine)
+        request.copies -= 1
+        self._release(station)
 
-    def _release(self, station: _Station, *, is_routine: bool) -> None:
-        is_routine = is_routine and station.is_answering and not station.is_reserved
+    def _release(self, station: _Station) -> None:
+        was_open = station.is_answering and not station.is_reserved
         task = asyncio.current_task()
         assert task is not None
         del station.calls[task]
         station.quiet = 0.0
         station.is_reserved = station.is_reserved and bool(station.calls)
-        if is_routine:
+        if was_open:
             self._room += 1
             self._advance()
         else:
             self._review()
 
-    def _lose(self, requests: Sequence[_Request], cause: Lost) -> None:
+    def _lose(self, request: _Request, cause: Lost) -> None:
         logger.info("a request was lost, and is sent again: %s", cause)
-        last = [request for request in requests if request.copies == 1]
-        for request in last:
-            request.losses += 1
-            if request.losses == _SHARED_ATTEMPTS + _LONE_ATTEMPTS:
-                error = DeviceError(
-                    f"this request lost its worker {request.losses} times, even running alone, so it is the "
-                    f"likely cause. Check its size against the workers' memory. Ray says: {cause}"
-                )
-                _settle(request, error)
-        self._send_again(last)
+        if request.copies > 1:
+            return
+        request.losses += 1
+        if request.losses < _SHARED_ATTEMPTS + _LONE_ATTEMPTS:
+            self._send_again(request)
+        else:
+            error = DeviceError(
+                f"this request lost its worker {request.losses} times, even running alone, so it is the "
+                f"likely cause. Check its size against the workers' memory. Ray says: {cause}"
+            )
+            _settle(request, error)
 
     async def _watch_progress(self) -> None:
         # Time is counted in beats, so that a pause of this process is not held against the workers.
@@ -221,11 +219,10 @@ class Dispatcher:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             for station in self._stations:
                 station.quiet = station.quiet + HEARTBEAT_SECONDS if station.calls else 0.0
-                if station.is_stuck and station.lane.is_ready:
-                    # A long request is left to finish, unless nobody waits for it any more.
-                    is_unwanted = all(each.answer.done() for each in next(iter(station.calls.values())))
+                # A long request is left to finish, unless nobody waits for it any more.
+                if station.is_stuck and station.lane.is_ready and station.oldest.answer.done():
                     for member in station.lane.members:
-                        if is_unwanted and station.quiet >= member.patience:
+                        if station.quiet >= member.patience:
                             member.replace(f"it has answered no request for {station.quiet:g} s")
             self._review()
 

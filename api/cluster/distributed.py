@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from trivium.cluster.replicas import Replicas
     from trivium.cluster.worker import Status
     from trivium.context import ModelSource
+    from trivium.scheduler.statistics import Statistics
 
 _TIMEOUT = 60.0
 
@@ -106,7 +107,8 @@ def distribute(
     names = [f"{noun} {number}" for number in range(1, count + 1)]
     fleet = Fleet()
     try:
-        members = fleet.wait(lambda: fleet.enlist(names, demand, _TIMEOUT if timeout is None else timeout))
+        patience = _TIMEOUT if timeout is None else timeout
+        members = fleet.wait(lambda: fleet.enlist(names, demand, patience, chosen.compile.max_batch))
         if instance is None:
             layout = Replicas(source, chosen, members)
         else:
@@ -139,7 +141,7 @@ class DistributedGraph:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Map a dict of inputs to a dict of outputs. One call at a time leaves most workers idle."""
-        future = self._submit(inputs)
+        future = self.submit(inputs)
         try:
             return future.result()
         finally:
@@ -147,7 +149,28 @@ class DistributedGraph:
 
     async def run_async(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """As `run`, without blocking the event loop. Cancelling drops a request that has not been sent."""
-        return await asyncio.wrap_future(self._submit(inputs))
+        return await asyncio.wrap_future(self.submit(inputs))
+
+    def submit(self, inputs: Mapping[str, Any]) -> Future[dict[str, Any]]:
+        """Start a request, and return its future at once. Cancelling drops one that has not been sent."""
+        layout, checker = self._layout, self._inputs
+        if isinstance(inputs, Mapping) and not self._overridable.keys().isdisjoint(inputs):
+            overridden = {name: type for name, type in self._overridable.items() if name in inputs}
+            checker = Inputs({**checker.types, **overridden})
+        # The caller may reuse its buffers before the request is sent, or sent again.
+        try:
+            feed = dict(zip(checker.types, map(_own, checker.check(inputs)), strict=True))
+        except MemoryError as error:
+            raise out_of_memory(error) from error
+
+        async def answer() -> dict[str, Any]:
+            try:
+                outputs = await layout.answer(feed)
+                return {name: _own(outputs[name]) for name in self._outputs}
+            except MemoryError as error:
+                raise out_of_memory(error) from error
+
+        return self._fleet.start(answer)
 
     def map(
         self,
@@ -163,7 +186,7 @@ class DistributedGraph:
         """
         _ = self._layout
         return Ordered(
-            lambda request, _remaining: self._submit(request),
+            lambda request, _remaining: self.submit(request),
             iterable,
             in_flight,
             lambda: 2 * self._capacity,  # Results that wait for an earlier one must not starve the workers.
@@ -244,25 +267,26 @@ class DistributedGraph:
             raise DataError("the distributed graph is closed. Distribute the model again.")
         return self._open_layout
 
-    def _submit(self, inputs: Mapping[str, Any]) -> Future[dict[str, Any]]:
-        layout, checker = self._layout, self._inputs
-        if isinstance(inputs, Mapping) and not self._overridable.keys().isdisjoint(inputs):
-            overridden = {name: type for name, type in self._overridable.items() if name in inputs}
-            checker = Inputs({**checker.types, **overridden})
-        # The caller may reuse its buffers before the request is sent, or sent again.
-        try:
-            feed = dict(zip(checker.types, map(_own, checker.check(inputs)), strict=True))
-        except MemoryError as error:
-            raise out_of_memory(error) from error
+    def _is_answering(self) -> bool:
+        return self._fleet.is_open and self._layout.dispatcher.is_answering
 
-        async def answer() -> dict[str, Any]:
+    def _restarts(self) -> dict[str, int]:
+        return {member.name: member.restarts for member in self._fleet.members}
+
+    def _statistics(self) -> dict[str, Statistics]:
+        """Those of each worker that answers, by its name."""
+        from trivium.cluster.fleet import together
+        from trivium.cluster.member import Lost
+
+        async def ask(member: Member) -> Statistics | None:
             try:
-                outputs = await layout.answer(feed)
-                return {name: _own(outputs[name]) for name in self._outputs}
-            except MemoryError as error:
-                raise out_of_memory(error) from error
+                return await member.ask("statistics") if member.is_ready else None
+            except Lost:  # The worker's own watcher reports that.
+                return None
 
-        return self._fleet.start(answer)
+        members = self._fleet.members
+        found = self._fleet.wait(lambda: together(map(ask, members)))
+        return {member.name: each for member, each in zip(members, found, strict=True) if each is not None}
 
     def _reports(self, *, explained: bool, operations: bool) -> list[tuple[WorkerReport, str]]:
         from trivium.cluster.fleet import together

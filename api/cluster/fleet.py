@@ -54,9 +54,11 @@ class Fleet:
         finally:
             future.cancel()  # After an interrupt, nobody wants the result.
 
-    async def enlist(self, names: Iterable[str], demand: Demand, timeout: float) -> list[Member]:
+    async def enlist(
+        self, names: Iterable[str], demand: Demand, timeout: float, max_batch: int
+    ) -> list[Member]:
         for name in names:
-            self.members.append(Member(name, demand, timeout, self.members))
+            self.members.append(Member(name, demand, timeout, self.members, max_batch))
         await together(member.place() for member in self.members)
         return self.members
 

@@ -49,8 +49,7 @@ class Lane:
         """How many calls keep it busy."""
         return sum(member.depth for member in self.members)
 
-    async def answer(self, feed: Feed) -> tuple[dict[str, Any], float]:
-        """The outputs, and the seconds that they took on the slowest worker."""
+    async def answer(self, feed: Feed) -> dict[str, Any]:
         handles, results = [], []
         for hop in self.hops:
             given = feed if hop.inputs is None else {name: feed[name] for name in hop.inputs}
@@ -68,11 +67,11 @@ class Lane:
         finally:
             arrival.cancel()
         parts = arrival.result()
-        seconds = max(seconds for _, seconds in parts)
-        self._learn(seconds)
-        return {name: value for outputs, _ in parts for name, value in outputs.items()}, seconds
+        self._learn(max(seconds for _, seconds in parts))
+        return {name: value for outputs, _ in parts for name, value in outputs.items()}
 
     def _learn(self, seconds: float) -> None:
+        self.answered += 1
         if self.is_warm:
             known = seconds if self.seconds is None else self.seconds
             self.seconds = known + _SMOOTHING * (seconds - known)

@@ -27,6 +27,8 @@ _SILENT_SECONDS, _PATIENCE_SECONDS = 3.0, 12.0
 """Without a heartbeat for so long, a worker's requests go elsewhere; and for so long, it is replaced."""
 _SHARED_HARDWARE = 3
 """What a worker may have besides its reserved cards: the CPU, an integrated GPU and an NPU."""
+_MOST_CALLS = 128
+"""Each call in flight takes one of the worker's threads."""
 _MOST_DEATHS = 3
 _POLL_SECONDS = 0.25
 _RETRY_SECONDS = 2.0
@@ -42,7 +44,9 @@ class Lost(Exception):
 class Member:
     """Lives on the fleet's event loop, and is used from no other thread."""
 
-    def __init__(self, name: str, demand: Demand, timeout: float, peers: Sequence[Member]) -> None:
+    def __init__(
+        self, name: str, demand: Demand, timeout: float, peers: Sequence[Member], max_batch: int = 1
+    ) -> None:
         self.name = name
         self.site: Site | None = None
         self.job: Job | None = None
@@ -59,7 +63,9 @@ class Member:
         self.lost.set_result(None)
         self._demand, self._timeout, self._peers = demand, timeout, peers
         self._silence = asyncio.Event()
-        self._most_calls = DEPTH * (_SHARED_HARDWARE + max(1, math.ceil(demand.gpus)))
+        self._each_depth = max(DEPTH, 2 * max_batch)  # One batch gathers while another runs.
+        most_hardware = _SHARED_HARDWARE + max(1, math.ceil(demand.gpus))
+        self._most_calls = min(self._each_depth * most_hardware, _MOST_CALLS)
         self._session = session()
         self._actor = self._create()
 
@@ -133,7 +139,7 @@ class Member:
     async def load(self, job: Job) -> None:
         self.job = job
         hardware = await self.call("load", lambda: (job, self.turn))
-        self.depth = min(DEPTH * hardware, self._most_calls)
+        self.depth = min(self._each_depth * hardware, self._most_calls)
         self.failure = None
         if not self.is_ready:
             self.lost = asyncio.get_running_loop().create_future()

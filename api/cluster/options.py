@@ -7,9 +7,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trivium import options
+from trivium.compiled import Graph, scheduler_of
 from trivium.context import Context, compile_with
 from trivium.graph.custom import CustomOperator
 from trivium.graph.errors import DataError
@@ -19,9 +20,6 @@ from trivium.tuner.inventory import Inventory
 from trivium.tuner.options import CompileOptions, ContextOptions
 from trivium.tuner.pins import check_pins
 from trivium.tuner.saved import check_model
-
-if TYPE_CHECKING:
-    from trivium.compiled import Graph
 
 
 class Keywords(options.DeviceKeywords, options.CompileKeywords, total=False):
@@ -58,6 +56,17 @@ class Options:
 
     def compiled(self, context: Context, model: Model) -> Graph:
         return compile_with(context, model, self.compile, self.samples)
+
+    def serving(self, context: Context, model: Model) -> Graph:
+        """Compiled, with a replica on each piece of hardware that helps, where there is more than one."""
+        graph = self.compiled(context, model)
+        if hardware_count(context) > 1:
+            scheduler_of(graph).tune_replicas()
+        return graph
+
+
+def hardware_count(context: Context) -> int:
+    return len({device.hardware for device in context.devices})
 
 
 def check_count(name: str, value: object) -> None:

@@ -41,12 +41,13 @@ _ANSWER_SECONDS = 10.0
 _lock = threading.Lock()
 
 
-def require(purpose: str, *packages: str) -> None:
-    """Raise `UnsupportedError` unless these packages of the `ray` extra are installed."""
+def require(purpose: str, *packages: str, extra: str = "ray") -> None:
+    """Raise `UnsupportedError` unless these packages of the extra are installed."""
     if missing := [name for name in packages if importlib.util.find_spec(name) is None]:
         raise UnsupportedError(
             f"{purpose} needs {' and '.join(missing)}, which this Python lacks. "
-            "Run `pip install 'trivium[ray]'`."
+            f"Run `pip install 'trivium[{extra}]'`"
+            + ("." if extra == "ray" else ", which trivium[ray] includes.")
         )
 
 

@@ -15,7 +15,7 @@ import numpy as np
 import ray
 
 from trivium.cluster.allotment import RESERVE, Allotment
-from trivium.cluster.options import Options
+from trivium.cluster.options import Options, hardware_count
 from trivium.cluster.shipping import SharedModel
 from trivium.compiled import Graph, scheduler_of
 from trivium.context import inventory_of
@@ -26,6 +26,7 @@ from trivium.providers.interface import Settings
 from trivium.runtime.compiler import Compiler
 from trivium.runtime.heap import return_memory
 from trivium.scheduler.replicas import Hardware
+from trivium.scheduler.statistics import Statistics
 from trivium.tuner.samples import Feed
 from trivium.tuner.verify.reference import Reference
 
@@ -67,11 +68,11 @@ class Status:
 
 class Worker:
     """Several calls run at once so that fetching overlaps computing. On one piece of hardware they take turns
-    to compute. On several, the graph's scheduler spreads them."""
+    to compute. On several, or to be merged, they go to the graph's scheduler."""
 
     def __init__(self) -> None:
         self._loaded: tuple[Job, Graph] | None = None
-        self._hardware = 1
+        self._takes_turns = True
         self._lock, self._usage = threading.Lock(), Hardware()
 
     def site(self) -> Site:
@@ -83,9 +84,9 @@ class Worker:
     def load(self, job: Job, turn: int) -> int:
         """Returns how many pieces of hardware it may use."""
         context = Allotment.current().context(job.options.context, turn)
-        self._hardware = len({device.hardware for device in context.devices})
-        self._loaded = job, job.options.compiled(context, job.model.open())
-        return self._hardware
+        self._takes_turns = hardware_count(context) == 1 and job.options.compile.max_batch == 1
+        self._loaded = job, job.options.serving(context, job.model.open())
+        return hardware_count(context)
 
     @ray.method(num_returns=2)
     def run(self, given: Feed, *earlier: Mapping[int, Any]) -> tuple[dict[int, Any], tuple[Feed, float]]:
@@ -113,6 +114,9 @@ class Worker:
             scheduler_of(graph).model.weight_bytes,
             f"This node has GPUs that Ray hands out, and this worker has none. {RESERVE}" * unused,
         )
+
+    def statistics(self) -> Statistics:
+        return self._current()[1].statistics()
 
     def profiles(self, options: Options, turn: int) -> list[DeviceProfile]:
         """The speeds of the devices that this worker may use."""
@@ -153,7 +157,7 @@ class Worker:
 
     def _compute(self, graph: Graph, inputs: Feed) -> tuple[Feed, float]:
         """The outputs, and their share of the time that the worker was busy."""
-        if self._hardware == 1:
+        if self._takes_turns:
             with self._lock:
                 start = time.perf_counter()
                 return graph.run(inputs), time.perf_counter() - start

@@ -49,6 +49,17 @@ def origin(tuning: TuningReport) -> str:
     return tuning.origin.value + saved + ", and taken from the cache" * tuning.cached
 
 
+def batching(report: ThroughputReport | None) -> list[str]:
+    if report is None or report.batches is None:
+        return []
+    if report.why_unmerged is not None:
+        return [f"Each request runs alone, because {report.why_unmerged}."]
+    requests = {size: size * batch.runs for size, batch in report.batches.items()}
+    total, most = sum(requests.values()), max(requests, default=1)
+    merged = f"{total - requests.get(1, 0):,} of {total:,} requests ran in merged batches"
+    return [f"{merged}, of up to {most}." if most > 1 else f"{merged}."]
+
+
 def throughput(report: ThroughputReport | None) -> list[str]:
     """What `map` uses, and why each other candidate lost."""
     if report is None or report.tuning is None:

@@ -33,6 +33,9 @@ DATATYPES = {dtype: datatype for datatype, dtype in DTYPES.items()}
 _Size = Annotated[int, msgspec.Meta(ge=0)]
 _LENGTH_BYTES = 4
 """In binary data, each string follows its length."""
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+"""JSON has no such numbers. These strings stand for them in Protocol Buffers' JSON, and numpy reads them."""
+_SPELLINGS = {repr(value): text for text, value in _NOT_FINITE.items()}
 
 
 class _InputParameters(msgspec.Struct):
@@ -48,6 +51,8 @@ class _OutputParameters(msgspec.Struct):
 
 class _Parameters(msgspec.Struct):
     binary_data_output: bool = False
+    timeout: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
+    """In microseconds, as Triton's clients send it. 0 means none."""
 
 
 class _Input(msgspec.Struct):
@@ -76,6 +81,8 @@ class Inference:
     inputs: dict[str, np.ndarray]
     outputs: dict[str, bool]
     """Those that are wanted, and whether each is wanted as binary data."""
+    timeout: float | None = None
+    """Seconds that the client will wait."""
 
 
 def decode(body: bytes, header_length: str | None, outputs: Collection[str]) -> Inference:
@@ -101,7 +108,8 @@ def decode(body: bytes, header_length: str | None, outputs: Collection[str]) -> 
         inputs[given.name], rest = _tensor(given, rest)
     if rest:
         raise DataError(f"{len(rest)} bytes follow the last input. Check each input's binary_data_size.")
-    return Inference(request.id, inputs, _wanted(request, outputs))
+    timeout = request.parameters and request.parameters.timeout
+    return Inference(request.id, inputs, _wanted(request, outputs), timeout / 1e6 if timeout else None)
 
 
 def encode(model: str, inference: Inference, values: Mapping[str, np.ndarray]) -> tuple[bytes, int | None]:
@@ -116,13 +124,20 @@ def encode(model: str, inference: Inference, values: Mapping[str, np.ndarray]) -
         elif array.dtype.kind == "O":
             output["data"] = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in array.flat]
         else:
-            output["data"] = array.ravel().tolist()
+            output["data"] = _numbers(array.ravel())
         outputs.append(output)
-    response = {"model_name": model, "model_version": "1", "outputs": outputs}
+    response: dict[str, Any] = {"model_name": model, "model_version": "1", "outputs": outputs}
     if inference.id is not None:
-        response["id"] = inference.id
-    header = json.dumps(response, separators=(",", ":")).encode()
+        response["id"] = msgspec.Raw(json.dumps(inference.id))  # It may hold half of a surrogate pair.
+    header = msgspec.json.encode(response)
     return b"".join((header, *tails)), len(header) if tails else None
+
+
+def _numbers(flat: np.ndarray) -> list[Any]:
+    items = flat.tolist()
+    for position in np.flatnonzero(~np.isfinite(flat)).tolist():
+        items[position] = _SPELLINGS[repr(items[position])]
+    return items
 
 
 def _wanted(request: _Request, known: Collection[str]) -> dict[str, bool]:
@@ -168,6 +183,8 @@ def _from_json(subject: str, data: Any, datatype: str) -> np.ndarray:
     while items and all(type(item) is list for item in items):
         items = [inner for item in items for inner in item]
     allowed = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}.get(dtype.kind, {int, float})
+    if float in allowed and str in map(type, items):
+        items = list(map(_unspelled, items))
     if not allowed.issuperset(map(type, items)):
         wrong = json.dumps(next(item for item in items if type(item) not in allowed))
         raise DataError(f"{subject} holds {wrong[:40]}, which is not a value of {datatype}.")
@@ -186,12 +203,16 @@ def _from_json(subject: str, data: Any, datatype: str) -> np.ndarray:
         raise DataError(f"{subject} holds a value that does not fit {datatype}: {error}.") from error
 
 
+def _unspelled(item: Any) -> Any:
+    return _NOT_FINITE.get(item, item) if type(item) is str else item
+
+
 def _from_bytes(subject: str, data: memoryview, dtype: np.dtype[Any]) -> np.ndarray:
     if dtype.kind != "O":
         if len(data) % dtype.itemsize:
             raise DataError(f"{subject} has {len(data)} bytes, but each element takes {dtype.itemsize}.")
-        # A copy, since the data follows the JSON at any alignment.
-        return np.frombuffer(data, np.uint8) != 0 if dtype == np.bool_ else np.frombuffer(data, dtype).copy()
+        # The view may be unaligned. The graph makes the one copy that is needed.
+        return np.frombuffer(data, np.uint8) != 0 if dtype == np.bool_ else np.frombuffer(data, dtype)
     items, start = [], 0
     while start < len(data):
         end = start + _LENGTH_BYTES + int.from_bytes(data[start : start + _LENGTH_BYTES], "little")

@@ -297,7 +297,7 @@ def test_serve_merges_requests_and_the_serve_example_runs(nodes, monkeypatch):
             assert_close(call.result(), alone.run(request))
         with pytest.raises(trivium.DataError):
             bad.result()
-        return "Batching\n  0 of" not in handle.explain.remote().result()
+        return "merged batches, of up to" in handle.explain.remote().result()
 
     until(has_merged)
     import tritonclient.http

@@ -62,7 +62,7 @@ def test_without_the_extra_the_message_names_it(monkeypatch, capsys):
         with pytest.raises(trivium.UnsupportedError, match=r"pip install 'trivium\[ray\]'"):
             attempt()
     assert main(["serve", "m.onnx"]) == 1
-    assert "trivium[ray]" in capsys.readouterr().err
+    assert "pip install 'trivium[serve]'" in capsys.readouterr().err
 
 
 def pieces(model, threads=(1, 1), link=FAST_LINK, memory=1e12):

@@ -16,14 +16,16 @@ import pytest
 import tritonclient.http as triton
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import trivium
+from tests.api.serving.test_overload import until
 from tests.graphs import expected, normal, parse
 from trivium.cli import main
 from trivium.graph.onnx.load import load
 from trivium.serving import messages
-from trivium.serving.endpoint import describe
+from trivium.serving.served import describe
 
 MODEL = parse(
     """g (int64[B, L] ids, float[B, 4] x, string[B] words)
@@ -40,9 +42,9 @@ LIMIT = 100_000
 
 
 @contextlib.contextmanager
-def served(folder):
+def served(folder, *flags):
     onnx.save(MODEL, folder / "tiny.onnx")
-    command = [sys.executable, "-m", "trivium", "serve", str(folder / "tiny.onnx"), "--port", "0", "--json"]
+    command = [sys.executable, "-m", "trivium", "serve", str(folder), "--port", "0", "--json", *flags]
     command += ["--budget", "0", "--max-request-bytes", str(LIMIT)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -79,7 +81,7 @@ def send(address, body=None, path=INFER, method="POST", headers=None):
     with contextlib.closing(http.client.HTTPConnection(address, timeout=120)) as connection:
         connection.request(method, path, body, headers or {})
         response = connection.getresponse()
-        return response.status, json.loads(response.read())
+        return response.status, json.loads(response.read(), parse_constant=pytest.fail)
 
 
 def body(seed=0, length=3, extra=None, **changes):
@@ -128,6 +130,17 @@ def test_tritonclient_gets_the_right_answers(address, binary, compression):
     assert np.array_equal(result.as_numpy("y"), wanted["y"])
     assert np.array_equal(result.as_numpy("sign"), wanted["sign"])
     assert [word.decode() if binary else word for word in result.as_numpy("echo")] == list(feed["words"])
+
+
+def test_numbers_that_json_lacks_are_strings_that_tritonclient_reads(address):
+    values = ["NaN", "Infinity", "-Infinity", float("nan"), *[0] * 4]
+    _, document = send(address, body(data=values, extra={"id": "\ud800"}))
+    assert document["outputs"][0]["data"][:4] == ["NaN", "Infinity", "-Infinity", "NaN"]
+    assert document["id"] == "\ud800"
+    feed = request() | {"x": np.array(values, np.float32).reshape(2, 4)}
+    with triton.InferenceServerClient(address) as client:
+        result = client.infer("tiny", tensors(feed, False), outputs=[triton.InferRequestedOutput("y", False)])
+    assert np.array_equal(result.as_numpy("y"), expected(MODEL, feed)["y"], equal_nan=True)
 
 
 def test_tritonclient_is_told_what_is_wrong(address):
@@ -195,6 +208,90 @@ def test_a_signal_stops_the_server_cleanly(tmp_path, number):
         process.send_signal(number)
         assert process.wait(120) == 0
         assert "Traceback" not in process.stderr.read()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there, a signal to a process just ends it")
+def test_requests_that_outlast_the_drain_are_told_and_the_exit_status_shows_it(tmp_path):
+    endless = parse(
+        """g (int64 trips) => (float y) {
+            y = Loop(trips, "", zero) <body = step (int64 i, bool on, float a) => (bool next, float b) {
+                next = Identity(on) b = Cos(a)
+            }>
+        }""",
+        zero=np.float32(0),
+    )
+    onnx.save(endless, tmp_path / "endless.onnx")
+    asked = json.dumps({"inputs": [{"name": "trips", "shape": [], "datatype": "INT64", "data": [2**60]}]})
+    with served(tmp_path, "--drain", "0.1") as (process, address), ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(send, address, asked, "/v2/models/endless/infer")
+        until(lambda: metrics(address)["trivium_queue_requests", "endless"] == 1)
+        process.terminate()
+        assert answer.result() == (
+            503,
+            {"error": "the server stopped before it could answer. Send it again."},
+        )
+        assert process.wait(120) == 1
+        errors = process.stderr.read()
+    assert "before 1 request could be answered" in errors and "Traceback" not in errors
+
+
+def metrics(address):
+    """Each sample by its name and the values of its labels, the model's first."""
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=120)) as connection:
+        connection.request("GET", "/metrics")
+        families = text_string_to_metric_families(connection.getresponse().read().decode())
+    return {
+        (each.name, each.labels.pop("model", None), *filter(None, each.labels.values())): each.value
+        for family in families
+        for each in family.samples
+    }
+
+
+def test_several_models_are_served_counted_and_logged(tmp_path):
+    odd = 'x"} 1\n<b>'
+    other = parse("g (float[B] x) => (float[B] y) { y = Neg(x) }")
+    other.graph.input[0].name = other.graph.node[0].input[0] = odd
+    (tmp_path / 'my "net"').mkdir()
+    onnx.save(other, tmp_path / 'my "net"' / "model.onnx")
+    (tmp_path / "._tiny.onnx").write_bytes(b"not a model")
+    asked = json.dumps({"inputs": [{"name": odd, "shape": [1], "datatype": "FP32", "data": [2]}]})
+    with served(tmp_path, "--access-log", str(tmp_path / "log")) as (process, address):
+        assert send(address, asked, "/v2/models/my_net_/infer/")[1]["outputs"][0]["data"] == [-2]
+        assert [send(address, each)[0] for each in (body(), body(), asked)] == [200, 200, 400]
+        assert send(address, path="/v2/models/a%0A%22b", method="GET")[0] == 404
+        with triton.InferenceServerClient(address) as client:
+            assert [each["name"] for each in client.get_model_repository_index()] == ["my_net_", "tiny"]
+            assert len(client.get_inference_statistics()["model_stats"]) == 2
+            (statistics,) = client.get_inference_statistics("tiny")["model_stats"]
+        counts = metrics(address)
+        process.terminate()
+        process.wait(120)
+    assert (statistics["inference_count"], statistics["execution_count"]) == (2, 2)
+    assert statistics["inference_stats"]["fail"]["count"] == 1
+    assert [counts["trivium_requests_total", "tiny", status] for status in ("200", "400")] == [2, 1]
+    assert counts["trivium_request_seconds_count", "my_net_"] == counts["trivium_ready", "tiny"] == 1
+    assert counts["trivium_batch_requests_bucket", "tiny", "1.0"] == 2
+    assert counts["trivium_device_seconds_total", "tiny", "onnxruntime:cpu", "false"] > 0
+    assert counts["trivium_failovers_total", "tiny"] == counts["trivium_queue_bytes", "tiny"] == 0
+    log = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+    assert [(each["path"], each["status"]) for each in log[3:5]] == [(INFER, 400), ('/v2/models/a\n"b', 404)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["a/m.onnx", "b/m.onnx"], "would both be served as 'm'"),
+        (["a.onnx", "b.onnx", "--name", "a"], "2 models and 1 name"),
+        (["a.onnx", "b.onnx", "--shape", "x=1"], "describe one model"),
+        (["."], "has no model"),
+        (["a.onnx", "--timeout", "0"], "--timeout is 0"),
+        (["a.onnx", "--max-queue", "0"], "--max-queue is 0"),
+    ],
+)
+def test_a_mistake_in_the_command_is_named(arguments, cause, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["serve", *arguments]) == 1
+    assert cause in capsys.readouterr().err
 
 
 def test_a_port_in_use_is_reported(tmp_path, capsys):
