@@ -97,7 +97,8 @@ def devices(*, emulate: bool | None = None) -> list[Device]:
     """The devices of this machine, each with `.id`, `.kind`, `.provider`, `.name` and `.emulated`."""
     if emulate is None:
         emulate = options.from_environment(["emulate"]).get("emulate")
-    return list(registry.discover(bool(emulate)).devices)
+    found = registry.discover(bool(emulate))
+    return [*found.devices, *found.on_request]
 
 
 # For the other parts of Trivium, which have checked options in hand.

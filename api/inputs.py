@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -90,6 +90,8 @@ def _array(name: str, value: Any, expected: ValueType) -> np.ndarray:
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
             array = _from_dlpack(value)
+        elif type(value).__name__ == "OrtValue":
+            array = cast(Any, value).numpy()  # Those of onnxruntime 1.24 have no DLPack.
         elif dtype == _STRING and isinstance(value, list | tuple | str | bytes):
             array = np.array(value, _STRING)  # numpy's own strings drop trailing NULs.
         else:

@@ -36,6 +36,10 @@ class DeviceKeywords(TypedDict, total=False):
     """Admit stand-ins for a missing GPU and NPU."""
     threads: int | None
     """The most threads that a CPU engine may use for one request."""
+    isolate: bool
+    """Run GPUs and NPUs in a child process, so that a crash, a hang or a reset costs only one retry."""
+    memory_limit: int | float | str | None
+    """The most a plan may put on each GPU and NPU: bytes, a size such as "6GB", or a share such as 0.25."""
 
 
 class ContextKeywords(DeviceKeywords, total=False):

@@ -205,10 +205,17 @@ def _limit_from_environment() -> int:
     text = os.environ.get("TRIVIUM_CACHE_LIMIT", "").strip()
     if not text:
         return DEFAULT_LIMIT
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.lower())
-    if match is None:
+    if (limit := parse_size(text)) is None:
         raise DataError(
             f"TRIVIUM_CACHE_LIMIT is {text!r}, which is not a size. Use one such as 500MB or 4GB."
         )
+    return limit
+
+
+def parse_size(text: str) -> int | None:
+    """The bytes in a size such as 500MB or 4GiB. `None` if it is not one."""
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
+    if match is None:
+        return None
     number, prefix, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))

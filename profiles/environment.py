@@ -12,7 +12,7 @@ _VARIABLE = re.compile(
     r"(VK|WGPU|MESA|LP|LVP|GALLIUM|RADV|ANV|AMD|DRI|__NV|__VK|__EGL|CUDA|NVIDIA|HIP|ROCR|ZE|OCL|OV|OPENVINO|ORT"
     r"|ONEDNN|DNNL)_.*|LD_LIBRARY_PATH|LD_PRELOAD|OMP_NUM_THREADS|TRIVIUM_(EMULATE|DISABLE)"
 )
-_IRRELEVANT = re.compile(r"TELEMETRY|LOG_LEVEL|OVERRIDE_CPU_CAPS|ALLOW_SOFTWARE_ADAPTER")
+_IRRELEVANT = re.compile(r"TELEMETRY|LOG_LEVEL|OVERRIDE_CPU_CAPS")
 """Providers set some of these while they import an engine, which must not change the fingerprint."""
 _ENGINE = re.compile(r"onnx|openvino|wgpu|trivium|nvidia|tensorrt|intel|(numpy|ml_dtypes)\b", re.IGNORECASE)
 _DRIVER_LIBRARY = re.compile(

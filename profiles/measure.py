@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -88,7 +87,7 @@ def measure_device(device: Device, threads: int | None = None) -> DeviceProfile:
             benchmark.seconds = min(benchmark.seconds, _time(benchmark.run))
 
     if device.space != HOST and (one or benchmarks):
-        upload, download = _copy_costs(registry.provider(device.provider).memory(device))
+        upload, download = _copy_costs(registry.provider_of(device).memory(device))
         profile = replace(profile, upload=upload, download=download, measured=True)
     if one and many:
         overhead = min(max(many.seconds - one.seconds, 0.1 * one.seconds) / (_CHAIN - 1), one.seconds / 2)
@@ -152,14 +151,15 @@ def _fit(
 def _prepare(profile: DeviceProfile, model: Model) -> _Benchmark | None:
     """Compile the model and put its inputs on the device. `None` if the device refuses it."""
     device = profile.device
-    provider, settings = registry.provider(device.provider), Settings(threads=profile.threads)
-    isolated = device.kind != "cpu" and "isolation" not in os.environ.get("TRIVIUM_DISABLE", "").split(",")
+    provider, settings = registry.provider_of(device), Settings(threads=profile.threads)
     try:
         if refusals := provider.support(device, model):
             logger.debug("%s refuses a benchmark: %s", device.label, dict(refusals))
             return None
-        if isolated and (fault := trial_compile(device, model, settings, Effort(), _TRIAL_SECONDS)):
-            logger.info("%s failed a benchmark: %s", device.label, fault)
+        if failure := trial_compile(device, model, settings, Effort(), seconds=_TRIAL_SECONDS):
+            if failure.lost:
+                raise DeviceError(f"{device.label} cannot be measured: {failure.reason}")
+            logger.info("%s failed a benchmark: %s", device.label, failure.reason)
             return None
         executable = provider.compile(device, model, settings, Effort())
     except UnsupportedError as error:

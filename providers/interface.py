@@ -106,8 +106,8 @@ class Effort:
     """Time for the provider's own search, such as timing kernel variants."""
     store: Store | None = None
     key: str | None = None
-    """Identifies the subgraph with its weights. Set only where keeping a compiled blob is worthwhile;
-    the provider adds the settings and its own versions."""
+    """Identifies the subgraph with its weights. Set where keeping a compiled blob is worthwhile, as it is on
+    any accelerator; the provider adds the settings and its own versions."""
 
 
 class Buffer(Protocol):

@@ -95,6 +95,18 @@ def has_registered() -> bool:
     return bool(_registered)
 
 
+def usual_reference() -> Device | None:
+    """onnxruntime's CPU, found without starting any accelerator. If there is none, `discover` tells why."""
+    from trivium.providers.onnxruntime import OnnxruntimeProvider
+
+    try:
+        found = provider(OnnxruntimeProvider.name)
+        return found.reference() if type(found) is OnnxruntimeProvider else None
+    except (Exception, SystemExit):
+        logger.debug("onnxruntime does not load", exc_info=True)
+        return None
+
+
 def still_has(device: Device) -> bool:
     """Whether a device that was found on this machine is surely still here. If not, `discover` can tell.
 

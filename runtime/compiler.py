@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import weakref
 from collections.abc import Sequence
@@ -17,16 +18,13 @@ from trivium.graph.weights import check_unchanged, release_pages
 from trivium.partitioner.check import check_plan
 from trivium.partitioner.plan import Plan, Subgraph
 from trivium.profiles.machine import device_key
-from trivium.providers import isolation, registry
-from trivium.providers.interface import HOST, Device, Effort, Executable, Settings, Store
+from trivium.providers import registry
+from trivium.providers.interface import HOST, Device, Effort, Executable, Store
 from trivium.runtime import forks
 from trivium.runtime.exhaustion import out_of_memory
 from trivium.runtime.plans import skeleton
 from trivium.runtime.program import Program
 from trivium.runtime.specialised import SpecialisedModel
-
-_COMPILE_TIMEOUT = 120.0
-_SOUND = b"sound"
 
 
 class CompileFailure(UnsupportedError):
@@ -48,6 +46,8 @@ class Compiler:
         """`homes` own the memory spaces where resident inputs and outputs live."""
         self._store, self._homes = store, homes
         self._compiled: weakref.WeakValueDictionary[object, Executable] = weakref.WeakValueDictionary()
+        self.retry_at = math.inf
+        """The earliest `time.time()` at which a compile that failed here may be worth another try."""
 
     def program(
         self, specialised: SpecialisedModel, plan: Plan, seconds: float = 0.0, *, keep: bool = False
@@ -66,7 +66,7 @@ class Compiler:
         spaces = {subgraph.device.space for subgraph in plan.subgraphs} | specialised.residence.spaces
         owners = {device.space: device for device in self._devices(plan) if device.space in spaces - {HOST}}
         try:
-            memories = {space: registry.provider(d.provider).memory(d) for space, d in owners.items()}
+            memories = {space: registry.provider_of(d).memory(d) for space, d in owners.items()}
             return Program(specialised.model, plan, executables, memories, specialised.residence)
         except DeviceError as error:
             culprit = next((each for each in plan.subgraphs if each.device.space != HOST), None)
@@ -84,12 +84,13 @@ class Compiler:
         check_unchanged(model)
         piece = piece_of(model, subgraph)
         _dump(piece, device)
-        effort = Effort(seconds, self._store, fingerprint(piece) if keep else None)
+        # An accelerator's compile is always kept, since its trial has just made the same one.
+        effort = Effort(seconds, self._store, fingerprint(piece) if keep or device.kind != "cpu" else None)
         try:
             forks.claim(device)
-            if reason := self._try_in_child(device, piece, settings):
-                raise CompileFailure(subgraph, reason)
-            executable = registry.provider(device.provider).compile(device, piece, settings, effort)
+            if device.kind != "cpu":
+                self._try_in_child(subgraph, piece, effort)
+            executable = registry.provider_of(device).compile(device, piece, settings, effort)
         except CompileFailure:
             raise
         except (UnsupportedError, DeviceError, DataError) as error:
@@ -109,30 +110,19 @@ class Compiler:
     def _devices(self, plan: Plan) -> list[Device]:
         return list(dict.fromkeys((*self._homes, *(subgraph.device for subgraph in plan.subgraphs))))
 
-    def _try_in_child(self, device: Device, piece: Model, settings: Settings) -> str | None:
-        """Why the compile fails, if it does. The verdict holds until the device or its driver changes."""
-        if device.kind == "cpu" or "isolation" in os.environ.get("TRIVIUM_DISABLE", "").split(","):
-            return None
-        timeout = _timeout()
-        key = f"trial {device_key(device, None)} {fingerprint(piece)} {settings} {timeout}"
-        verdict = self._store.get("verdicts", key)
-        if verdict is None:
-            reason = isolation.trial_compile(device, piece, settings, Effort(0.0, self._store), timeout)
-            verdict = _SOUND if reason is None else reason.encode()
-            self._store.put("verdicts", key, verdict)
-        return None if verdict == _SOUND else verdict.decode()
+    def _try_in_child(self, subgraph: Subgraph, piece: Model, effort: Effort) -> None:
+        from trivium.providers.isolation import trial_compile
+
+        device = dataclasses.replace(subgraph.device, isolated=False)
+        untuned = dataclasses.replace(effort, tuning_seconds=0.0)
+        key = f"{device_key(device, None)} {effort.key}"
+        if failure := trial_compile(device, piece, subgraph.settings, untuned, verdict_key=key):
+            self.retry_at = min(self.retry_at, failure.retry_at or math.inf)
+            raise CompileFailure(subgraph, failure.reason, lost=failure.lost)
 
 
 def piece_of(model: Model, subgraph: Subgraph) -> Model:
     return dataclasses.replace(extract(model, subgraph.operations, subgraph.outputs), inputs=subgraph.inputs)
-
-
-def _timeout() -> float:
-    text = os.environ.get("TRIVIUM_COMPILE_TIMEOUT", _COMPILE_TIMEOUT)
-    try:
-        return float(text)
-    except ValueError:
-        raise DataError(f"TRIVIUM_COMPILE_TIMEOUT is {text!r}; expected seconds, such as 300.") from None
 
 
 def _dump(piece: Model, device: Device) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from trivium.graph.errors import DataError, DeviceError
@@ -31,10 +32,19 @@ class Inventory:
         """`described` stands for another machine's devices, to plan for but not to run on."""
         self.options = options
         self._described = described
+        self._named = {*(options.devices or ()), options.prefer}
         for selector in options.devices or ():
             check_selector("devices", selector)
         if options.prefer is not None:
             check_selector("prefer", options.prefer)
+
+    def naming(self, selectors: Iterable[str]) -> Inventory:
+        """The same, with any device that is used only on request and whose id is among these."""
+        if not (ids := {selector for selector in selectors if ":" in selector} - self._named):
+            return self
+        wider = Inventory(self.options, self._described)
+        wider._named |= ids
+        return wider
 
     @cached_property
     def allowed(self) -> tuple[Device, ...]:
@@ -51,7 +61,8 @@ class Inventory:
     @cached_property
     def reference(self) -> Device | None:
         """The device whose answers define what is right, whether or not it is allowed."""
-        return self._with_role("reference", registry.provider_names())
+        usual = registry.usual_reference() if self._described is None else None
+        return usual or self._with_role("reference", registry.provider_names())
 
     @cached_property
     def last_resort(self) -> Device | None:
@@ -80,7 +91,9 @@ class Inventory:
             preferred = [device for device in self.allowed if matches(options.prefer, device)]
             tiers.append((Wish(Option.PREFER, options.prefer), preferred))
         if options.adopted is not None:
-            tiers.append((Wish(Option.OWN_DEVICE), [d for d in self.allowed if d == options.adopted]))
+            tiers.append(
+                (Wish(Option.OWN_DEVICE), [d for d in self.allowed if d.space == options.adopted.space])
+            )
         if options.power_preference == "low-power":
             wish = Wish(Option.LOW_POWER)
             tiers.append((wish, [d for d in self.allowed if d.kind == "npu"]))
@@ -91,7 +104,8 @@ class Inventory:
     def find(self, device_id: str) -> Device | None:
         """One present device, importing only its own engine."""
         provider = device_id.partition(":")[0]
-        return next((device for device in self._present({provider}) if device.id == device_id), None)
+        present = self.naming([device_id])._present({provider})
+        return next((device for device in present if device.id == device_id), None)
 
     def absence(self, subject: str, selectors: Iterable[str]) -> str:
         """Why nothing matches, and what to do about it."""
@@ -111,7 +125,7 @@ class Inventory:
 
     def _present(self, providers: set[str] | None) -> list[Device]:
         if self._described is not None:
-            return [d for d in self._described if providers is None or d.provider in providers]
+            return [self._capped(d) for d in self._described if providers is None or d.provider in providers]
         adopted = self.options.adopted
         devices: list[Device] = []
         for name in registry.provider_names():
@@ -120,8 +134,22 @@ class Inventory:
             if adopted is not None and name == adopted.provider:
                 devices.append(adopted)
             else:
-                devices += registry.discover(self.options.emulate, only=(name,)).devices
-        return devices
+                found = registry.discover(self.options.emulate, only=(name,))
+                devices += [*found.devices, *(d for d in found.on_request if d.id in self._named)]
+        return [self._isolated(self._capped(device)) for device in devices]
+
+    def _capped(self, device: Device) -> Device:
+        limit = self.options.memory_limit
+        if limit is None or device.kind == "cpu":
+            return device
+        if isinstance(limit, float):
+            return device if device.memory is None else replace(device, memory=int(limit * device.memory))
+        return replace(device, memory=min(limit, device.memory or limit))
+
+    def _isolated(self, device: Device) -> Device:
+        """A child could not load a provider that was registered only in this process."""
+        wanted = self.options.isolate and device.kind != "cpu" and registry.is_installed(device.provider)
+        return replace(device, isolated=True) if wanted else device
 
     def _with_role(self, role: str, providers: Iterable[str]) -> Device | None:
         return next((d for name in providers for d in self._present({name}) if d.role == role), None)

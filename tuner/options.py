@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Literal, get_args
 
 from trivium.graph.errors import DataError
+from trivium.profiles.cache import parse_size
 from trivium.profiles.records import MOST_THREADS
 from trivium.providers.interface import Device
 
@@ -33,6 +35,9 @@ class ContextOptions:
     threads: int | None = None
     adopted: Device | None = None
     """The caller's own device. It replaces its provider's other devices, and is preferred."""
+    isolate: bool = False
+    memory_limit: int | float | None = None
+    """For each accelerator: bytes if it is an `int`, and otherwise a share of the device's memory."""
 
     def __post_init__(self) -> None:
         if self.devices is not None and not (self.devices and all(isinstance(d, str) for d in self.devices)):
@@ -47,6 +52,14 @@ class ContextOptions:
                 raise DataError(f"threads is {self.threads!r}; expected a whole number, 1 to {MOST_THREADS}.")
             # numpy's numbers cannot be saved as JSON.
             object.__setattr__(self, "threads", int(self.threads))
+        if self.isolate not in (True, False):
+            raise DataError(f"isolate is {self.isolate!r}; expected True or False.")
+        if self.isolate and self.adopted is not None:
+            raise DataError(
+                "isolate uses another process, which cannot share your gpu_device or adapter. Drop one."
+            )
+        if self.memory_limit is not None:
+            object.__setattr__(self, "memory_limit", _memory_limit(self.memory_limit))
 
 
 @dataclass(frozen=True)
@@ -82,6 +95,21 @@ class CompileOptions:
             raise DataError(f"latency_target is {target!r}; expected a number of seconds above 0.")
         if self.plan is not None and (self.pin or self.profile is not None):
             raise DataError("a saved plan fixes every placement, so it cannot be given with pin or profile.")
+
+
+def _memory_limit(given: object) -> int | float:
+    value = given
+    if isinstance(given, str):
+        value = float(given) if re.fullmatch(r"0?\.\d+|1(\.0*)?", given.strip()) else parse_size(given)
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        if 0 < number <= 1:
+            return number
+        if number > 1 and number.is_integer():
+            return int(number)
+    raise DataError(
+        f"memory_limit is {given!r}; expected bytes, a size such as '6GB', or a share such as 0.25."
+    )
 
 
 def _is_amount(value: object) -> bool:

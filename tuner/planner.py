@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from trivium.graph.errors import UnsupportedError
 from trivium.graph.fingerprint import fingerprint
 from trivium.partitioner.plan import Plan
+from trivium.profiles.estimate import default_profile
 from trivium.profiles.machine import Machine
 from trivium.profiles.measure import device_profile
 from trivium.profiles.profile import DeviceProfile, ModelProfile, Profile
@@ -157,7 +158,11 @@ class Planner:
         profile, threads = self.constraints.options.profile, self.constraints.settings.threads
         for given in profile.devices if profile else ():
             if given.device.id == device.id:
-                return dataclasses.replace(given, device=device, threads=threads)
+                # An earlier release, or an older engine, may have kept this device's tensors on the host.
+                copies = given if given.device.space == device.space else default_profile(device, threads)
+                return dataclasses.replace(
+                    given, device=device, threads=threads, upload=copies.upload, download=copies.download
+                )
         return device_profile(device, threads, self.constraints.store, measure=False)
 
 

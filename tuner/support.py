@@ -132,14 +132,23 @@ class Support:
         for device in devices:
             for name in self._answer(specialised, device).keys() - chosen.keys():
                 forms = rewrite.equivalent_forms(model, model.by_name[name])
-                if form := next((form for form in forms if not _ask(device, form.model)), None):
+                if form := next((form for form in forms if not self._ask(device, form.model)), None):
                     chosen[name] = form.name
         return specialised.rewritten(dict(sorted(chosen.items())))
 
     def _answer(self, specialised: SpecialisedModel, device: Device) -> dict[str, str]:
         if (specialised, device.id) not in self._answers:
-            self._answers[specialised, device.id] = _ask(device, specialised.model)
+            self._answers[specialised, device.id] = self._ask(device, specialised.model)
         return self._answers[specialised, device.id]
+
+    def _ask(self, device: Device, model: Model) -> dict[str, str]:
+        """A driver that crashes on a question is asked no more."""
+        if device.id not in self.lost:
+            try:
+                return _ask(device, model)
+            except DeviceError as error:
+                self.lose(device, str(error))
+        return dict.fromkeys(model.by_name, f"the device failed: {self.lost[device.id]}")
 
     def _pinned_devices(self) -> dict[str, list[Device]]:
         """By pattern. During a failover, a pin to devices that are out of use gives way."""

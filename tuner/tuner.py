@@ -58,7 +58,7 @@ class Tuner:
         self.general = fold(source)
         check_growth(self.general)
         tolerance = tolerance_for(source, inventory.options, options)
-        self.constraints = Constraints(inventory, options, tolerance, store)
+        self.constraints = Constraints(inventory.naming(options.pin.values()), options, tolerance, store)
         self.shape_inputs = shape_inputs(self.general)
         """The inputs whose values fix shapes."""
         types = source.types

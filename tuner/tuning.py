@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import logging
+import math
 import sys
 import time
 
@@ -195,9 +196,16 @@ class Tuning:
     def _is_unsure(self) -> bool:
         return self._outside is not None and self._outside.is_heavy()
 
+    def _expiry(self, origin: Origin) -> float | None:
+        """A record lapses with the passing faults that it was made around, and with unsure timings."""
+        inherited = self._earlier.expires if self._earlier else None
+        unsure = time.time() + policy.UNSURE_LIFETIME if origin.is_final and self._is_unsure else None
+        earliest = min(self.search.compiler.retry_at, inherited or math.inf, unsure or math.inf)
+        return earliest if earliest < math.inf else None
+
     def _remember(self, winners: Winners) -> None:
         search, origin = self.search, winners.report.origin
-        if self._key is None or search.disturbed or exiting.is_set():
+        if self._key is None or search.disturbed or search.support.lost or exiting.is_set():
             return
         budget = min(self._constraints.options.budget, sys.float_info.max) if search.budget.seconds else 0.0
         members = search.best.members
@@ -213,7 +221,7 @@ class Tuning:
             samples=record.digest(self._workload.samples),
             budget=budget if origin.is_final else None,
             checkpoint=checkpoint.take(search) if origin is Origin.BEST_SO_FAR else None,
-            expires=time.time() + policy.UNSURE_LIFETIME if origin.is_final and self._is_unsure else None,
+            expires=self._expiry(origin),
         )
         for each in members if origin is not Origin.BEST_SO_FAR else ():
             if not each.is_in_use and each.program is not None:

@@ -68,8 +68,19 @@ class ContextFlags:
     ] = "default"
     emulate: Emulate = False
     threads: Threads = None
+    isolate: Annotated[
+        bool | None,
+        option("--isolate/--no-isolate", help="Run GPUs and NPUs in a child process.", panel=_DEVICES),
+    ] = None
+    memory_limit: Annotated[
+        str | None,
+        option(
+            "--memory-limit", value="SIZE", help="For each GPU and NPU: 6GB, or 0.25 of it.", panel=_DEVICES
+        ),
+    ] = None
 
-    def create(self) -> Context:
+    def create(self, isolate: bool = False) -> Context:
+        """`isolate` is the command's default."""
         names = self.devices and [name.strip() for each in self.devices for name in each.split(",")]
         return create_context(
             devices=names or None,
@@ -77,6 +88,8 @@ class ContextFlags:
             power_preference=cast(PowerPreference, self.power_preference),
             emulate=self.emulate or None,
             threads=self.threads,
+            isolate=isolate if self.isolate is None else self.isolate,
+            memory_limit=self.memory_limit,
         )
 
 

@@ -145,7 +145,7 @@ def serve(
             f"--inputs, --input, --shape, --pin, --plan and --profile describe one model, and there are "
             f"{len(found)}. Drop them, or give that model a server of its own."
         )
-    jobs = {name: Job(context.create(), path, inputs, quiet=True) for name, path in found.items()}
+    jobs = {name: Job(context.create(isolate=True), path, inputs, quiet=True) for name, path in found.items()}
     shares = (
         dict.fromkeys(jobs, 1.0)
         if cluster.uses_ray
@@ -203,7 +203,7 @@ def _compile(
     from trivium.cluster.distributed import distribute
 
     chosen = inventory_of(job.context).options
-    for each in ("devices", "prefer", "power_preference", "emulate", "threads"):
+    for each in ("devices", "prefer", "power_preference", "emulate", "threads", "isolate", "memory_limit"):
         keywords[each] = getattr(chosen, each)
     return distribute(job.source, **dataclasses.asdict(cluster), **keywords)
 

@@ -15,7 +15,7 @@ from trivium.webnn.descriptors import Descriptor, as_data_type
 
 
 def memory_of(device: Device) -> Memory:
-    return registry.provider(device.provider).memory(device)
+    return registry.provider_of(device).memory(device)
 
 
 class _Loan:

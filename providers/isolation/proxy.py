@@ -183,7 +183,7 @@ class _Memory(Memory):
 
     def synchronize(self) -> None:
         child = _children.get(_key(self._device))
-        if child is not None and child.claim():
+        if child is not None and child.holds_anything:
             child.call("synchronize", {"device": self._device}, limits.run_seconds())
 
 

@@ -107,6 +107,11 @@ class Child:
             self.stop()
             raise
 
+    @property
+    def holds_anything(self) -> bool:
+        """Or held, if it has ended."""
+        return len(self._held) > len(self._dropped)
+
     def claim(self) -> bool:
         """Whether it is alive. If so, it will not end for being idle just now."""
         with self._state:

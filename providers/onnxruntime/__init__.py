@@ -21,15 +21,13 @@ class OnnxruntimeProvider(Provider):
         from trivium.providers.onnxruntime import builds
         from trivium.providers.onnxruntime.accelerators.discovery import find_accelerators
 
-        cpu = Device(
-            engine.CPU,
-            "cpu",
-            self.name,
-            processor_name(),
-            role="reference",
-            engine_version=engine.load().__version__,
+        return (self.reference(), *find_accelerators(emulate), *builds.clashes())
+
+    def reference(self) -> Device:
+        version = engine.load().__version__
+        return Device(
+            engine.CPU, "cpu", self.name, processor_name(), role="reference", engine_version=version
         )
-        return (cpu, *find_accelerators(emulate), *builds.clashes())
 
     def support(self, device: Device, model: Model) -> Mapping[str, str]:
         from trivium.providers.onnxruntime.support import refusals

@@ -19,6 +19,7 @@ from trivium.profiles.microbenchmarks import MICROBENCHMARKS
 from trivium.profiles.profile import OPERATOR_CLASSES, CopyCost, Profile
 from trivium.providers import registry
 from trivium.providers.interface import Device, DeviceExecutable, Memory, Provider
+from trivium.providers.isolation import Failure
 
 DEVICE = Device("pretend:gpu", "gpu", "pretend", emulated=True, space="pretend", driver="1.0")
 PRIOR = default_profile(DEVICE)
@@ -124,19 +125,19 @@ def test_a_very_slow_device_is_not_measured_to_the_end(pretend):
 
 
 def test_what_fails_in_a_child_process_is_never_compiled_here(pretend, monkeypatch):
-    monkeypatch.setattr(measure, "trial_compile", lambda *arguments: "the compiler aborted")
+    monkeypatch.setattr(measure, "trial_compile", lambda *_, **__: Failure("the compiler aborted"))
     assert (measure_device(DEVICE), pretend.compiles) == (PRIOR, 0)
 
 
 def test_a_slow_start_does_not_use_up_the_time_and_a_hang_does(pretend, monkeypatch):
-    def trial(device, model, settings, effort, timeout):
-        pretend.now += timeout if fault or not pretend.compiles else 0
+    def trial(device, model, settings, effort, seconds):
+        pretend.now += seconds if fault or not pretend.compiles else 0
         return fault
 
     monkeypatch.setattr(measure, "trial_compile", trial)
     fault = None
     assert measure_device(DEVICE).throughput == pytest.approx(TRUTH.throughput, rel=0.05)
-    fault, pretend.now = "it hung", 0
+    fault, pretend.now = Failure("it hung"), 0
     assert not measure_device(DEVICE).measured
     assert pretend.now == measure._TRIAL_SECONDS
 

@@ -92,7 +92,7 @@ def machine(monkeypatch):
         patch(nvidia, "cuda_cards", cards("cuda"))
         patch(engine.load(), "get_available_providers", lambda: listed["providers"])
         patch(engine.load(), "get_ep_devices", lambda: [entry(**each) for each in listed["entries"]])
-        package = SimpleNamespace(get_qnn_htp_path=lambda: "QnnHtp.dll")
+        package = SimpleNamespace(__name__="plug_in", get_qnn_htp_path=lambda: "QnnHtp.dll")
         patch(plug_ins, "_register_all", lambda: (dict.fromkeys(listed.get("plug_ins", ()), package), ()))
         patch(opening, "session_options", lambda *_: sessions.append(Session()) or sessions[-1])
         patch(opening, "open_session", lambda model, options, unwanted, providers: options.open(providers))

@@ -92,7 +92,7 @@ def _profile(search: Search, device: Device) -> Steps[None]:
     total = search.costs.price(specialised, groups_of(timed.plan)).subgraphs[0].predicted
     piece = piece_of(specialised.model, subgraph)
     try:
-        timers = registry.provider(device.provider).time_operations(
+        timers = registry.provider_of(device).time_operations(
             device, piece, subgraph.settings, [feed[name] for name in piece.inputs]
         )
     except (UnsupportedError, DataError) as error:

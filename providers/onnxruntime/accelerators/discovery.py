@@ -90,7 +90,7 @@ def _on_entries(name: str, entries: list[tuple[int, Any]]) -> Iterator[Device]:
         device = dataclasses.replace(
             device,
             name=f"{name} on {seen.name or f'{entry.device.vendor} {kind.upper()}'.strip()}",
-            driver=entry.ep_metadata.get("version", ""),
+            driver=plug_ins.version(name) or entry.ep_metadata.get("version", ""),
         )
         if kind == "gpu":
             device = _on_card(device, seen, twins[seen.vendor, seen.product])
@@ -157,7 +157,7 @@ def _simulator() -> Device:
 
 
 def _stand_in(device: Device, what: str) -> Device:
-    version = getattr(plug_ins.installed()[name_of(device)], "__version__", "")
+    version = plug_ins.version(name_of(device))
     return dataclasses.replace(
         device, name=f"{name_of(device)} on {what}", emulated=True, hardware="cpu", driver=version
     )
@@ -184,14 +184,14 @@ def _describe(name: str, kind: Kind, number: int = 0, **place: str) -> Device:
         precisions=("f16",) if kind == "npu" else vendor.precisions,
         engine_version=engine.load().__version__,
         capabilities=tuple(sorted({"execution_provider": name, **place}.items())),
-        shapes="static" if kind == "npu" else "open",
+        shapes="open" if kind != "npu" and vendor.takes_open_shapes else "static",
     )
 
 
 def _on_card(device: Device, seen: Card, twin: int) -> Device:
     identity = hardware.identify_gpu(seen, twin)
     card = identity.card
-    plug_in = getattr(plug_ins.installed().get(name_of(device)), "__version__", "")
+    plug_in = plug_ins.version(name_of(device))
     return dataclasses.replace(
         device,
         name=f"{name_of(device)} on {card.name}" if card.name else device.name,
@@ -238,8 +238,8 @@ def _problem(device: Device) -> str | None:
 
 def _try_opening(device: Device) -> str | None:
     model = trials.smallest_model()
-    if device.takes_open_shapes:
-        # TensorRT then waits for the first run before it builds an engine.
+    if name_of(device) == TENSORRT:
+        # With an open shape, it waits for a run before it builds an engine.
         types = {name: ValueType(type.dtype, ("rows", 4)) for name, type in model.types.items()}
         model = dataclasses.replace(model, types=types)
     try:

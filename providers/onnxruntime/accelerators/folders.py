@@ -21,7 +21,7 @@ _KIND = "blobs"
 
 
 class Folder:
-    """One session's folder. It lasts as long as the session, since TensorRT also builds during runs."""
+    """One session's folder. It lasts as long as the session, since Core ML runs its model from there."""
 
     def __init__(self, device: Device, settings: Settings) -> None:
         # A cap on memory changes no compiled code.

@@ -136,7 +136,7 @@ def _left_to_cpu(device: Device, model: Model) -> dict[str, str]:
             return {x.name: f"onnxruntime rejects the graph: {engine.complaint(error)}" for x in operations}
         rest = [operation for operation in operations if operation.name not in rejected]
         return rejected | (_left_to_cpu(device, isolate(model, rest)) if rest else {})
-    light = bookkeeping(model) if taken else set()
+    light = bookkeeping(model) if model.by_name.keys() - on_cpu.keys() else set()
     refused = {
         x.name: f"{device.id} leaves this {x.op_type} to the CPU"
         for x in operations

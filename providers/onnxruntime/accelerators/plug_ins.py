@@ -16,6 +16,7 @@ from trivium.providers.native_output import captured_stderr
 from trivium.providers.onnxruntime import engine
 
 _PREFIX = "onnxruntime_ep_"
+_ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 _QUALCOMM = "onnxruntime_qnn"
 
 
@@ -26,6 +27,18 @@ def installed() -> Mapping[str, ModuleType]:
 
 def broken() -> tuple[Missing, ...]:
     return _register_all()[1]
+
+
+def version(name: str) -> str:
+    """Of a provider's package. It is empty for one that is built in."""
+    if name not in installed():
+        return ""
+    from importlib import metadata
+
+    try:
+        return metadata.version(installed()[name].__name__)
+    except metadata.PackageNotFoundError:
+        return ""
 
 
 def entries(name: str) -> list[Any]:
@@ -44,11 +57,17 @@ def entries(name: str) -> list[Any]:
 def admit_software_adapter(name: str) -> None:
     """Have the WebGPU plug-in list a software adapter. It reads its variable when it is registered."""
     if name in installed() and not entries(name):
-        onnxruntime = engine.load()
-        os.environ["ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"] = "1"
-        with captured_stderr():
-            onnxruntime.unregister_execution_provider_library(_registration(installed()[name]))
-            _register(installed()[name])
+        engine.load().unregister_execution_provider_library(_registration(installed()[name]))
+        earlier, os.environ[_ALLOW_SOFTWARE] = os.environ.get(_ALLOW_SOFTWARE), "1"
+        try:
+            with captured_stderr():
+                _register(installed()[name])
+        finally:
+            # The user's own child processes would inherit it.
+            if earlier is None:
+                del os.environ[_ALLOW_SOFTWARE]
+            else:
+                os.environ[_ALLOW_SOFTWARE] = earlier
 
 
 @cache

@@ -43,6 +43,8 @@ class Vendor:
     """onnxruntime's name for the device's memory, if tensors can be kept there."""
     backed_by: str | None = None
     """Another provider on the same card, which takes what this one declines."""
+    takes_open_shapes: bool = True
+    """On a GPU. No NPU does."""
     caches: bool = False
     """Whether it compiles slowly, and can leave the result in a job's folder."""
     preload: Callable[[], None] = lambda: None
@@ -122,6 +124,8 @@ _VENDORS = {
         precisions=("f32", "f16"),
         memory="cuda",
         backed_by=CUDA,
+        # It would build a new engine, for minutes, inside each request that is larger than those before.
+        takes_open_shapes=False,
         caches=True,
         preload=_preload_tensorrt,
         fix="Get onnxruntime:cuda working, and install the TensorRT that this onnxruntime was built for.",

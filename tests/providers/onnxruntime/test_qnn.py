@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import trivium
 from tests.providers.running import REFERENCE, DictionaryStore, error, find, normal, parse, prepare, refusals
 from trivium.providers import registry
 from trivium.providers.interface import Effort, Settings
@@ -74,3 +75,24 @@ def test_a_stored_compile_that_does_not_load_is_made_again():
     store.entries = dict.fromkeys(store.entries, archive.getvalue())
     np.testing.assert_equal(prepare(QNN, model, effort=Effort(0, store, "key"))(x), expected)
     assert archive.getvalue() not in store.entries.values()
+
+
+@pytest.mark.parametrize("asked", [{"prefer": QNN}, {"pin": {"Conv": QNN, "Sigmoid": QNN}}])
+def test_a_model_is_split_at_what_it_refuses_with_the_reason(asked):
+    text = """(float[1, 8, 6, 6] x) => (y) {
+        c = Conv<pads = [1, 1, 1, 1]>(x, w)  d = Det(c)  y = Sigmoid(d)
+    }"""
+    model, x = parse(text, w=normal(8, 8, 3, 3) / 12), normal(1, 8, 6, 6)
+    graph = trivium.compile(model, emulate=True, samples={"x": x}, tolerance=1e-2, budget=0, **asked)
+    assert [each.device.kind for each in graph.plan.subgraphs] == ["npu", "cpu", "npu"]
+    assert graph.plan.subgraphs[0].device.id == QNN
+    assert error(graph.run({"x": x})["y"], prepare(REFERENCE, model)(x)[0]) < 1e-2
+    assert "leaves this Det to the CPU" in " ".join(str(graph.explain(operations=True)).split())
+
+
+def test_a_context_has_it_only_by_its_id():
+    def has_it(**options):
+        return QNN in [each.id for each in trivium.create_context(emulate=True, **options).devices]
+
+    assert has_it(devices=[QNN]) and QNN in [each.id for each in trivium.devices(emulate=True)]
+    assert not has_it(devices=["onnxruntime"]) and not has_it(prefer="npu")
