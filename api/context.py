@@ -60,10 +60,28 @@ class Context(WebnnContext):
         if chosen.profile is not None:
             self._warn_if_stale(chosen.profile, keywords.get("profile") or "")
         samples, operators = options.samples_of(keywords), options.custom_operators_of(keywords)
-        return compile_with(self, model, chosen, samples, operators)
+        return self._compile(model, chosen, samples, operators)
 
     def __repr__(self) -> str:
         return f"<trivium.Context {[device.label for device in self.devices]}>"
+
+    def _compile(
+        self,
+        model: ModelSource,
+        chosen: CompileOptions,
+        samples: Sequence[Mapping[str, Any]],
+        custom_operators: Sequence[CustomOperator],
+    ) -> Graph:
+        try:
+            with progress.shown(chosen.budget) as budget:
+                source = model if isinstance(model, Model) else load(model, tuple(custom_operators))
+                graph = Graph(self._tuner(source, chosen), samples, budget)
+        except MemoryError as error:
+            raise out_of_memory(error) from error
+        return self._adopt(graph)
+
+    def _tuner(self, model: Model, chosen: CompileOptions) -> Tuner:
+        return Tuner(model, self._inventory, chosen, self._cache)
 
     def _warn_if_stale(self, profile: Profile, path: FilePath) -> None:
         allowed = tuple(each for each in profile.devices if self._inventory.allows(each.device))
@@ -111,17 +129,11 @@ def compile_with(
     samples: Sequence[Mapping[str, Any]] = (),
     custom_operators: Sequence[CustomOperator] = (),
 ) -> Graph:
-    try:
-        with progress.shown(chosen.budget) as budget:
-            source = model if isinstance(model, Model) else load(model, tuple(custom_operators))
-            graph = Graph(tuner_for(context, source, chosen), samples, budget)
-    except MemoryError as error:
-        raise out_of_memory(error) from error
-    return context._adopt(graph)
+    return context._compile(model, chosen, samples, custom_operators)
 
 
 def tuner_for(context: Context, model: Model, chosen: CompileOptions) -> Tuner:
-    return Tuner(model, context._inventory, chosen, context._cache)
+    return context._tuner(model, chosen)
 
 
 def inventory_of(context: Context) -> Inventory:

@@ -5,6 +5,7 @@ To add one, give it a key here and a field of the same name in `trivium.tuner.op
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +15,7 @@ from trivium.graph.custom import CustomOperator
 from trivium.graph.errors import DataError
 from trivium.providers import registry
 from trivium.providers.interface import Device
+from trivium.tuner.inventory import check_selector
 from trivium.tuner.options import CompileOptions, ContextOptions, PowerPreference
 
 Samples = Sequence[Mapping[str, Any]] | Mapping[str, Any] | None
@@ -90,27 +92,34 @@ class Keywords(ContextKeywords, CompileKeywords, total=False):
 
 NAMES = frozenset(Keywords.__annotations__)
 
-_VARIABLES: dict[str, Callable[[str], Any]] = {
-    "devices": lambda text: tuple(name.strip() for name in text.split(",")),
-    "prefer": str,
-    "emulate": lambda text: text.lower() in ("1", "true", "yes"),
-    "budget": float,
-    "tolerance": float,
+
+def _device(variable: str, text: str) -> str:
+    check_selector(variable, text.strip())
+    return text.strip()
+
+
+def _amount(variable: str, text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise DataError(f"{variable} is {text!r}; expected a number, 0 or more.")
+
+
+_VARIABLES: dict[str, Callable[[str, str], Any]] = {
+    "devices": lambda variable, text: tuple(_device(variable, name) for name in text.split(",")),
+    "prefer": _device,
+    "emulate": lambda _, text: text.lower() in ("1", "true", "yes"),
+    "budget": _amount,
+    "tolerance": _amount,
 }
 """The options that `TRIVIUM_NAME` gives a default for, with how to read it."""
 
 
 def from_environment(names: Iterable[str] = NAMES) -> dict[str, Any]:
     """Those of these options that the environment sets."""
-    found = {}
-    for name in _VARIABLES.keys() & names:
-        variable = f"TRIVIUM_{name.upper()}"
-        if text := os.environ.get(variable, "").strip():
-            try:
-                found[name] = _VARIABLES[name](text)
-            except ValueError:
-                raise DataError(f"{variable} is {text!r}; expected a number.") from None
-    return found
+    variables = {name: f"TRIVIUM_{name.upper()}" for name in _VARIABLES.keys() & names}
+    texts = {name: os.environ.get(variable, "").strip() for name, variable in variables.items()}
+    return {name: _VARIABLES[name](variables[name], text) for name, text in texts.items() if text}
 
 
 def given(keywords: Mapping[str, Any], declared: type) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from trivium.graph.errors import TriviumError
+from trivium.runtime.abandoning import abandon_threads
 from trivium.runtime.forks import exiting
 from trivium.scheduler.traffic import TRAFFIC
 from trivium.tuner import policy
@@ -106,12 +107,13 @@ class Worker:
             else:
                 self._thread = thread
 
-    def wait(self) -> None:
-        """Until no step is under way, and none is affordable."""
+    def wait(self, seconds: float | None = None) -> bool:
+        """Until no step is under way, and none is affordable. Says whether that came about in time."""
         with self._lock:
             thread = self._thread
         if thread is not None and thread is not threading.current_thread():
-            thread.join()
+            thread.join(seconds)
+        return self._thread is None
 
     def pause(self) -> None:
         """Let the step under way end, and take no other until `resume`."""
@@ -174,9 +176,9 @@ WORKER = Worker()
 
 @atexit.register
 def _finish() -> None:
-    # A daemon thread that is inside an engine when the interpreter ends would crash the process.
     exiting.set()
-    WORKER.wait()
+    if not WORKER.wait(policy.EXIT_SECONDS) and not abandon_threads():
+        WORKER.wait()
 
 
 if sys.platform != "win32":

@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-os.environ.pop("TRIVIUM_EMULATE", None)
+for _name in ("EMULATE", "DEVICES", "PREFER", "BUDGET", "TOLERANCE"):
+    os.environ.pop(f"TRIVIUM_{_name}", None)
 _cache = tempfile.TemporaryDirectory(prefix="trivium-tests-")
 os.environ["TRIVIUM_CACHE_DIR"] = _cache.name
 

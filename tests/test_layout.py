@@ -1,8 +1,9 @@
-"""The layers import only downwards, and only providers touch an engine."""
+"""The layers import only downwards, keep out of each other's private names."""
 
 import ast
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,80 @@ def test_imports_keep_to_the_layers(layer):
 )
 def test_the_check_tells_allowed_imports_from_forbidden_ones(layer, source, allowed):
     assert all(fault(layer, name) is None for name, _ in imports(source)) == allowed
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def private_names(source):
+    """Those that the code defines, and those that it takes from elsewhere, each with its line."""
+    defined, taken = set(), []
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
+                defined.add(name)
+            case ast.Name(id=name, ctx=ast.Store()):
+                defined.add(name)
+            case ast.Attribute(value=ast.Name(id="self" | "cls"), attr=name):
+                defined.add(name)
+            case ast.Attribute(attr=name):
+                taken.append((name, node.lineno))
+            case ast.Call(
+                func=ast.Name(id="getattr" | "setattr"), args=[_, ast.Constant(value=str(name)), *_]
+            ):
+                taken.append((name, node.lineno))
+            case ast.ImportFrom(module=str(module), names=names) if module.startswith("trivium"):
+                taken += [
+                    (name, node.lineno) for name in (*module.split("."), *(each.name for each in names))
+                ]
+    return set(filter(is_private, defined)), [each for each in taken if is_private(each[0])]
+
+
+def trespasses(sources):
+    """Each use of a private name that its own folder does not define, and that another one does.
+
+    `sources` are by path. The folders under `api/` count apart, so that none reaches into a `Graph`.
+    """
+    folders = {
+        path: Path(*path.parts[: 2 if path.parts[0] == "api" and path.parts[2:] else 1]) for path in sources
+    }
+    found = {path: private_names(source) for path, source in sources.items()}
+    owners = defaultdict(set)
+    for path, (defined, _) in found.items():
+        for name in defined:
+            owners[name].add(folders[path])
+    return [
+        f"{path}:{line} uses {name}, which is private to {min(owners[name])}/"
+        for path, (_, taken) in found.items()
+        for name, line in taken
+        if owners[name] and folders[path] not in owners[name]
+    ]
+
+
+def test_no_layer_reaches_into_the_private_names_of_another():
+    paths = [path for folder in (*LAYERS, "benchmarks", "examples") for path in (ROOT / folder).rglob("*.py")]
+    faults = trespasses({path.relative_to(ROOT): path.read_bytes() for path in paths})
+    assert not faults, "\n".join(faults)
+
+
+@pytest.mark.parametrize(
+    ("path", "source", "allowed"),
+    [
+        ("scheduler/other.py", "table._fixed.clear()", True),
+        ("api/cli/run.py", "session._sess.run()", True),
+        ("api/cli/run.py", "graph._scheduler.run()", False),
+        ("api/compiled.py", "scheduler.table._fixed", False),
+        ("tuner/tuner.py", "getattr(table, '_fixed')", False),
+        ("api/context.py", "from trivium.scheduler.table import _ROOM", False),
+    ],
+)
+def test_the_check_tells_a_trespass_from_a_folders_own_business(path, source, allowed):
+    sources = {
+        Path("scheduler/table.py"): "_ROOM = 8\ndef clear(self): self._fixed = {}",
+        Path("api/graph.py"): "def close(self): self._scheduler = None",
+    }
+    assert (not trespasses(sources | {Path(path): source})) == allowed
 
 
 def test_importing_trivium_loads_no_engine(tmp_path):

@@ -105,6 +105,8 @@ LEAST_TRAFFIC = 0.25
 """Less time on requests than this is worth neither a search nor a note in the cache."""
 LONGEST_HOLD = 5.0
 """No request waits longer for a round of timing, and no round waits longer for requests to end."""
+EXIT_SECONDS = 0.05
+"""An exiting process gives a step that is under way this long to end by itself."""
 DOMINANT_SHARE = 0.75
 """A shape with this much of the traffic is tuned for before open shapes are."""
 LEAST_CALLS = 8

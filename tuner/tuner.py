@@ -186,7 +186,7 @@ class Tuner:
     def opening_seconds(self) -> float:
         """About what a search takes until its first candidate is decided. Less time would be wasted."""
         engines = 0.0 if self.constraints.inventory.is_discovered else policy.START_SECONDS
-        return max(engines + 3 * self.compile_seconds, policy.TUNING_SHARE * policy.LEAST_TRAFFIC)
+        return engines + 3 * self.compile_seconds
 
     # The cache
 

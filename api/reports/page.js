@@ -107,6 +107,9 @@ function subgraphBlock(index, text) {
 
 // Sections
 
+// An estimate that no timing of this model stands behind ranks plans well enough, but is no prediction.
+const timed = (id) => devices.get(id)?.timed !== false;
+const calibrated = plan.devices.every((each) => !each.operations || timed(each.id));
 const traced = plan.subgraphs.some((each) => each.measured !== null);
 const length = most(plan.timeline.map((step) => step.start + step.seconds));
 
@@ -116,9 +119,9 @@ function showSummary() {
     element("div", "", element("dt", "", title), element("dd", "figure", figure), element("dd", "", detail));
   byId("figures").append(
     card(
-      plan.measured !== null ? "Measured latency" : traced ? "One traced request" : "Predicted latency",
-      [duration(measured ?? plan.predicted), badge(plan.emulated)],
-      measured === null ? "" : `predicted ${duration(plan.predicted)}${plan.overlap ? " before overlap" : ""}`,
+      plan.measured !== null ? "Measured latency" : traced ? "One traced request" : calibrated ? "Predicted latency" : "Latency",
+      [measured === null && !calibrated ? "not measured" : duration(measured ?? plan.predicted), badge(plan.emulated)],
+      measured === null || !calibrated ? "" : `predicted ${duration(plan.predicted)}${plan.overlap ? " before overlap" : ""}`,
     ),
     card(`Error (tolerance ${plan.tolerance})`, error(plan.error), plan.verification),
     card("Subgraphs", whole(plan.subgraphs.length), plan.origin),
@@ -131,14 +134,22 @@ function showSummary() {
   for (const note of [...notes, ...plan.notes]) byId("notes").append(element("p", "", note.replace(/\n/g, " ")));
 }
 
+function shareText(share) {
+  return share > 0 && share < 0.01 ? "<1%" : share > 0.99 && share < 1 ? ">99%" : `${Math.round(100 * share)}%`;
+}
+
 function showPlacement() {
   byId("placement").classList.toggle("dense", plan.subgraphs.length > 100);
   plan.subgraphs.forEach((subgraph, index) => {
     const block = subgraphBlock(index, `${devices.get(subgraph.device).kind.toUpperCase()} · ${whole(subgraph.operations)}`);
-    byId("placement").append(styled(block, { "flex-grow": subgraph.operations }));
+    // A device's blocks are together as wide as its share of the arithmetic.
+    const owner = devices.get(subgraph.device);
+    const width = owner.share === undefined ? subgraph.operations : (1000 * owner.share * subgraph.operations) / owner.operations;
+    byId("placement").append(styled(block, { "flex-grow": Math.max(width, 1) }));
   });
   for (const each of plan.devices) {
-    const share = each.operations ? count(each.operations, "operation") : "unused";
+    const arithmetic = each.share === undefined ? "" : `${shareText(each.share)} of the arithmetic, in `;
+    const share = each.operations ? arithmetic + count(each.operations, "operation") : "unused";
     const item = element("li", "", device(each.id), element("span", "quiet", ` ${share}`));
     item.title = printable(each.name);
     byId("legend").append(item);
@@ -148,7 +159,7 @@ function showPlacement() {
 function showTimeline() {
   const shapes = Object.entries(plan.shapes).map(([name, sizes]) => `${name} [${sizes.join(", ")}]`);
   const inputs = shapes.length ? ` on ${shapes.slice(0, 3).join(", ")}${shapes.length > 3 ? ", …" : ""}` : "";
-  byId("timeline-source").textContent = printable(`one ${traced ? "measured" : "predicted"} request${inputs}`);
+  byId("timeline-source").textContent = printable(`one ${traced ? "measured" : calibrated ? "predicted" : "roughly estimated"} request${inputs}`);
   const lanes = new Map(plan.devices.filter((each) => each.operations).map((each) => [each.id, element("div", "lane")]));
   if (plan.transfers.length) lanes.set("copies", element("div", "lane"));
   const percent = (seconds) => `${(100 * seconds) / (length || 1)}%`;
@@ -197,7 +208,7 @@ function showRace() {
 function showSteps() {
   const side = (index) => [element("span", "quiet", `#${index} `), device(plan.subgraphs[index].device)];
   const times = [
-    ["Predicted", "number", (row) => duration(row.predicted || null)],
+    ["Predicted", "number", (row) => duration(((row.device ? timed(row.device) : calibrated) && row.predicted) || null)],
     ...(traced ? [["Measured", "number", (row) => duration(row.measured)]] : []),
   ];
   fill("cuts", [
@@ -246,10 +257,10 @@ function showOperations() {
   const columns = [
     ["Name", "prose name", (row) => [code(row.name), element("div", "quiet", row.type)]],
     ["Device", "short", (row) => (row.device ? [device(row.device), element("div", "quiet", `subgraph ${row.subgraph}`)] : ABSENT)],
-    ["Predicted", "number", (row) => duration(row.predicted)],
+    ["Predicted", "number", (row) => duration(timed(row.device) ? row.predicted : null)],
     ["Reason", "prose", (row) => row.reason],
     ["Rejected alternatives", "prose wide", (row) => [
-      ...Object.entries(row.alternatives).map(([id, seconds]) => other(id, "quiet", change(seconds))),
+      ...Object.entries(row.alternatives).map(([id, seconds]) => other(id, "quiet", timed(id) && timed(row.device) ? change(seconds) : "could take it")),
       ...Object.entries(row.refusals).map(([id, why]) => other(id, "bad", why)),
     ]],
   ];

@@ -85,7 +85,7 @@ class _Report:
         yield f"time      {time}{' (emulated)' * explanation.emulated}"
         shapes = self._names([f"{n} {wording.shape(sizes)}" for n, sizes in explanation.shapes.items()], 6)
         if explanation.any_shapes is True:
-            yield "inputs    any shapes" + f"; the figures are for {shapes}" * bool(shapes)
+            yield "inputs    any shapes" + f"; the times are for {shapes}" * bool(shapes and times)
         elif shapes:
             yield f"inputs    {shapes}"
 

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 from pathlib import Path
 
 import msgspec
@@ -8,8 +9,10 @@ import pytest
 import trivium
 from tests import inspecting
 from tests.graphs import normal, parse, perceptron, random_graph
-from trivium.reports import text, trace, wording
+from trivium.reports import phrases, text, trace, wording
 from trivium.reports.explanation import Explanation
+from trivium.tuner.reasons import Outcome
+from trivium.tuner.report import Trial
 
 DEVICES = ["onnxruntime", "madeup"]
 
@@ -150,3 +153,32 @@ def test_every_report_accounts_for_the_whole_plan(made_up, seed):
 )
 def test_durations_keep_three_figures(seconds, written):
     assert wording.duration(seconds) == written
+
+
+def test_an_estimate_that_nothing_calibrated_is_not_shown_as_a_prediction(made_up):
+    made_up()
+    graph, explanation = explained(perceptron(1), pin={"matmul0_op": "gpu"})
+    assert explanation.predicted > 0 and [row.predicted for row in explanation.race] == [None]
+    assert "not measured" in graph.explain() and not re.search(r"\d [mu]?s\b", graph.explain())
+    tuned = trivium.compile(perceptron(), devices=["onnxruntime:cpu"], budget=1)
+    assert re.search(r"time +predicted .*, measured ", tuned.explain())
+
+
+def test_a_cached_plan_for_any_shapes_shows_the_shapes_that_its_times_are_for(cache_dir):
+    model = parse("g (float[n, 512] x) => (y) { a = MatMul(x, w)  y = NonZero(a) }", w=normal(512, 512))
+    for rows in (200, 300):
+        graph = trivium.compile(model, devices=["onnxruntime:cpu"], budget=0.5, background=False)
+        graph.run({"x": normal(rows, 512)})
+        assert "any shapes; the times are for x [200, 512]" in graph.explain()
+    assert "from the cache" in graph.explain()
+
+
+def test_a_splits_name_says_what_it_moves_and_where(made_up):
+    made_up()
+    graph, _ = explained(perceptron(), pin={"*": "onnxruntime", "*2_op": "gpu"})
+    (name,) = inspecting.outcomes(graph)
+    assert name == "onnxruntime:cpu + madeup:0 for 2 operations from matmul2_op, 3 subgraphs"
+
+
+def test_every_outcome_has_its_words():
+    assert len({phrases.outcome(Trial("a candidate", each)) for each in Outcome}) == len(Outcome)
