@@ -117,10 +117,11 @@ def private_names(source):
 def trespasses(sources):
     """Each use of a private name that its own folder does not define, and that another one does.
 
-    `sources` are by path. The folders under `api/` count apart, so that none reaches into a `Graph`.
+    `sources` are by path. The folders under `api/` count apart from its files, so that none reaches into a
+    `Graph` or a `Context`.
     """
     folders = {
-        path: Path(*path.parts[: 2 if path.parts[0] == "api" and path.parts[2:] else 1]) for path in sources
+        path: path.parts[0] + "/*" * (path.parts[0] == "api" and len(path.parts) > 2) for path in sources
     }
     found = {path: private_names(source) for path, source in sources.items()}
     owners = defaultdict(set)
