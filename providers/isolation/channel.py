@@ -35,6 +35,8 @@ class Message(msgspec.Struct, array_like=True):
     arguments: dict[str, Any]
     ahead: list[Notice] = []
     """These are carried out first, before any later message is read."""
+    is_alone: bool = False
+    """Whether no other call is likely to come before this one is answered."""
     payloads: list[Any] = []
     """Bytes too large to encode. They follow the message, and meanwhile `count` stands for them."""
     count: int = 0

@@ -46,6 +46,9 @@ _START_SECONDS = 60.0
 _IDLE_SECONDS = 3.0
 _WATCH_SECONDS = 0.1
 _MOST_NOTICES = 64
+_CROWDED_SECONDS = 10.0
+"""Once two calls have overlapped, more are expected to for this long."""
+_CLOSED = "was closed"
 _BACKTRACE = re.compile(
     r"\d+: |at \S+:\d+|note: |stack backtrace|thread caused non-unwinding|panic in a func"
 )
@@ -59,6 +62,8 @@ class ChildEnded(DeviceError):
     def __init__(self, subject: str, cause: str) -> None:
         super().__init__(f"{subject} {cause}")
         self.cause = cause
+        self.is_blameless = cause == _CLOSED
+        """Whether this process ended it for reasons of its own, as it does at exit."""
 
 
 @dataclass(eq=False)
@@ -87,6 +92,7 @@ class Child:
         self._numbers = itertools.count(1)
         self._calls: dict[int, _Call] = {}
         self._last_used = time.monotonic()
+        self._crowded_until = 0.0
         self._held: set[int] = set()
         self._dropped: deque[int] = deque()
         self._notices: deque[tuple[channel.Notice, Region]] = deque()
@@ -151,7 +157,7 @@ class Child:
         self._held.add(handle)
         return lambda: self._dropped.append(handle)
 
-    def stop(self, cause: str = "was closed") -> None:
+    def stop(self, cause: str = _CLOSED) -> None:
         with self._state:
             self._ended = self._ended or cause
             process = self._process
@@ -183,7 +189,10 @@ class Child:
         with self._writing:
             with self._state:
                 self.check()
-                number, call.deadline = next(self._numbers), time.monotonic() + call.seconds
+                number, now = next(self._numbers), time.monotonic()
+                if self._calls:
+                    self._crowded_until = now + _CROWDED_SECONDS
+                call.deadline = now + call.seconds
                 self._calls[number] = call
             # The objects are taken first, so that a notice about one of them is sure to go ahead of its end.
             dropped = [self._dropped.popleft() for _ in range(len(self._dropped))]
@@ -191,7 +200,7 @@ class Child:
             notices = [self._notices.popleft() for _ in range(len(self._notices))]
             call.lent = [region for _, region in notices]
             ahead = [*(notice for notice, _ in notices), *(("drop", {"handle": each}) for each in dropped)]
-            self._write(channel.Message(number, verb, arguments, ahead), payloads)
+            self._write(channel.Message(number, verb, arguments, ahead, now > self._crowded_until), payloads)
         return number
 
     def _write(self, message: channel.Message, payloads: channel.Payloads | None) -> None:

@@ -180,6 +180,8 @@ def _attempt(
     try:
         _trial(device, model, settings, effort, seconds)
     except ChildEnded as error:
+        if error.is_blameless:
+            return Failure(f"the trial compile {error.cause}", lost=True, retry_at=time.time())
         wait = _WAITS[min(strikes, len(_WAITS) - 1)]
         # A reset of the device looks like a crash of its compiler, until the smallest model fails too.
         lost = not _survives_smallest_model(device, min(seconds, _CHECK_SECONDS))

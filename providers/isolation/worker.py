@@ -33,6 +33,8 @@ logger = logging.getLogger(__name__)
 
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 5.0
+_FREQUENT = ("launch", "run", "download", "synchronize")
+"""For a lone call of these, the reader keeps its turn. Handing it over cost 0.2 ms a call on lavapipe."""
 
 
 def serve(requests: IO[bytes], replies: IO[bytes], parent: int, address: str) -> None:
@@ -86,11 +88,18 @@ class _Server:
             os._exit(1)
 
     def _next_call(self) -> Message:
+        """One that must not hold up the reading."""
         with self._reading:
-            while (message := channel.receive(self._requests)).verb == "stored":
-                self._calls.stored(message)
-            for verb, arguments in message.ahead:
-                getattr(self._calls, verb)(Message(0, verb, arguments))
+            while True:
+                message = channel.receive(self._requests)
+                for verb, arguments in message.ahead:
+                    getattr(self._calls, verb)(Message(0, verb, arguments))
+                if message.verb == "stored":
+                    self._calls.stored(message)
+                elif message.is_alone and message.verb in _FREQUENT:
+                    self.reply(message.number, *self._answer(message))
+                else:
+                    break
             self._spare.pop()
             if not self._spare:
                 threading.Thread(target=self.take_turns, daemon=True).start()

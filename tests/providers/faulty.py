@@ -70,6 +70,8 @@ class ByValue(HostExecutable):
                 os.abort()
             case "hang":
                 time.sleep(100)
+            case "slow":
+                time.sleep(1)
             case "refuse":
                 raise RefusedValuesError("not these")
             case "out of memory":

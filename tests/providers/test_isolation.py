@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import psutil
@@ -92,6 +93,15 @@ def test_only_success_and_refusal_are_remembered_for_good(monkeypatch):
     assert is_tried(None) and is_tried(UnsupportedError("no"), "other")
     now[0] += 1e9
     assert not is_tried(crash) and not is_tried(None, "other")
+
+
+def test_a_trial_that_is_ended_at_exit_is_not_held_against_the_device(pid_file):
+    store = DictionaryStore()
+    with ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(failure, "hang", effort=Effort(0, store), verdict_key="subgraph")
+        assert eventually(pid_file.exists)
+        supervisor._stop_all()
+        assert outcome.result().lost and not store.entries and not supervisor._alive
 
 
 def where_and_what(device, model):

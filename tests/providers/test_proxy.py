@@ -4,7 +4,9 @@ import dataclasses
 import gc
 import itertools
 import os
+import signal
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -109,6 +111,20 @@ def test_after_a_fault_the_next_compile_gets_a_new_process(pid_file, monkeypatch
     with pytest.raises(DeviceError, match=words):
         run("fine")
     assert compiled(faulty("by value", isolated=True), MODEL)("fine") == ["fine"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
+def test_ctrl_c_in_a_run_leaves_the_child_in_use(echo):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            echo("slow", normal(9))
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    np.testing.assert_equal(echo(normal(9, seed=1)), [normal(9, seed=1)])
+    (child,) = proxy._children.values()
+    assert eventually(lambda: not child._calls)
 
 
 def test_a_refusal_or_a_lack_of_memory_costs_only_that_request(echo):
