@@ -1,10 +1,8 @@
-"""Decides from the traffic which of a graph's plans to tune next, and swaps the winners in."""
+"""Decides from the traffic which of a graph's plans to tune for latency, and when."""
 
 from __future__ import annotations
 
 import copy
-import dataclasses
-import logging
 import threading
 import weakref
 from collections.abc import Sequence
@@ -13,25 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from trivium.graph.errors import DataError, UnsupportedError
-from trivium.providers.interface import Store
-from trivium.runtime.heap import return_memory
 from trivium.scheduler.loading import General, Loader
 from trivium.scheduler.route import Route
+from trivium.scheduler.savings import Savings
+from trivium.scheduler.searching import searching
 from trivium.scheduler.table import PlanTable, Signature
-from trivium.scheduler.traffic import TRAFFIC
 from trivium.scheduler.worker import WORKER, Job
-from trivium.tuner import policy, record
+from trivium.tuner import policy
 from trivium.tuner.budget import Budget, Step, Steps
-from trivium.tuner.footprint import why_not_unasked
-from trivium.tuner.samples import Feed, UnfitSamples, guess_shapes, made_up_feeds
+from trivium.tuner.samples import Feed
 from trivium.tuner.workload import Workload
-
-logger = logging.getLogger(__name__)
 
 _MOST_TALLIES = 1024
 _CHEAP_BYTES_A_SECOND = 50e6
 """Copying inputs at this many bytes for each second of their request adds about a hundredth to it."""
+_FREE_BYTES, _COPY_OVERHEAD = 32e6, 30e3
+"""So much may be copied before any request has paid for it, and the least copy costs as much as this."""
 _ANY: Signature = "any shapes"
 
 
@@ -39,24 +34,6 @@ _ANY: Signature = "any shapes"
 class _Tally:
     calls: int = 0
     seconds: float = 0.0
-
-
-class Savings:
-    """Tuning time that a model's requests have earned and not used. It outlives the process, in the cache."""
-
-    def __init__(self, store: Store, key: str | None) -> None:
-        self._store, self._key = store, key
-        self._inherited = record.read(store, key).savings
-        self.served = self.spent = 0.0
-
-    def advance(self) -> float:
-        """No more than this process has served, since it is likely to last only about as long again."""
-        return min(self._inherited, self.served)
-
-    def save(self) -> None:
-        earned = policy.TUNING_SHARE * min(self.served, TRAFFIC.seconds)
-        left = min(max(self._inherited + earned - self.spent, 0.0), policy.MOST_ALLOWANCE)
-        record.update(self._store, self._key, savings=left)
 
 
 class LatencyTuning:
@@ -69,9 +46,11 @@ class LatencyTuning:
         """A compile that the caller's own choices call for, and so waits for no allowance."""
         self._tallies: dict[Signature, _Tally] = {}
         """The requests that ran on plans which could be bettered, by their shapes and under `_ANY`."""
-        self._searched: dict[Signature, None] = {}
+        self._searched: dict[Signature, bool] = {}
+        """The shapes that have had a search, and whether they were last seen on a plan of their own."""
         self._sample: tuple[Signature, Feed] | None = None
         """A recent request, for `finish` to tune on."""
+        self._copyable = _FREE_BYTES
         self._savings: Savings | None = None
         self._served = self._spent = self._longest_search = 0.0
         self._calls = 0
@@ -93,9 +72,9 @@ class LatencyTuning:
         """Note an answered request, and start a job if the traffic now calls for one."""
         self._calls += 1
         if self._loader.general is General.SOON and self._calls > 1 and self._has_no_errand:
-            # Not after the first call: a process that makes only one would wait for this as it exits.
+            # Not after the first call: a process that makes only one would gain nothing by it.
             self._errand = WORKER.add(Job("loading a plan", self._loader.loading_general(), paid=False))
-        stands_in = route is self._table.general and self._tuner.is_open and signature not in self._searched
+        stands_in = self._stands_in(route, signature)
         if (not stands_in and not self.can_better(route)) or not self._lock.acquire(blocking=False):
             return
         try:
@@ -125,8 +104,8 @@ class LatencyTuning:
                 return
             signature = table.signature(table.inputs(feed)) if feed else ()
             is_latest = table.find(signature) is table.latest
-            stands_in = self._tuner.is_open and constraints.wants_fixed_shapes
-            if table.general and self.can_better(table.general) and not stands_in:
+            only_stands_in = self._tuner.is_open and constraints.wants_fixed_shapes
+            if table.general and self.can_better(table.general) and not only_stands_in:
                 self._finish(_ANY, feed, budget.share(0.5 if self._tuner.is_open else 1.0))
             if self._tuner.is_open and feed:
                 own = table.fixed(signature)
@@ -144,11 +123,24 @@ class LatencyTuning:
         return self._errand is None or self._errand.is_done
 
     def _keep_sample(self, signature: Signature, inputs: Sequence[Any], seconds: float) -> None:
-        if self._sample is not None:
-            nbytes = sum(value.nbytes for value in inputs if isinstance(value, np.ndarray))
-            if self._sample[0] == signature or max(nbytes, 4096) > _CHEAP_BYTES_A_SECOND * seconds:
-                return
-        self._sample = signature, self._table.feed(copy.deepcopy(inputs))
+        """The latest request with new shapes, unless those come so often that copying would slow them."""
+        self._copyable += _CHEAP_BYTES_A_SECOND * seconds
+        if self._sample is None or (self._sample[0] != signature and self._copyable > 0):
+            self._copyable -= _COPY_OVERHEAD + sum(
+                each.nbytes for each in inputs if isinstance(each, np.ndarray)
+            )
+            self._sample = signature, self._table.feed(copy.deepcopy(inputs))
+
+    def _stands_in(self, route: Route, signature: Signature) -> bool:
+        """Whether it is the general route, and these shapes might do better with a plan of their own."""
+        if route is not self._table.general:
+            if signature in self._searched:
+                self._searched[signature] = True
+            return False
+        if self._searched.get(signature):
+            # The table has dropped their plan, so they may earn it again.
+            self._searched.pop(signature, None)
+        return self._tuner.is_open and signature not in self._searched
 
     def _count(self, key: Signature, seconds: float) -> _Tally:
         if len(self._tallies) >= _MOST_TALLIES:
@@ -206,54 +198,9 @@ class LatencyTuning:
         if self._job is not None:
             self._spent += self._job.spent
             self._longest_search = max(self._longest_search, self._job.spent)
-        self._searched[key] = None
+        self._searched[key] = False
         self._tallies.pop(key, None)
         if len(self._searched) > _MOST_TALLIES:
-            del self._searched[next(each for each in self._searched if each is not _ANY)]
-        steps = searching(self._table, self._loader.first, key, feed, budget)
+            del self._searched[next(each for each in list(self._searched) if each is not _ANY)]
+        steps = searching(self._table, self._loader.first, feed, budget, fixed=key is not _ANY)
         return Job("tuning", steps, advance=self._savings.advance if self._savings else float)
-
-
-def searching(
-    table: PlanTable, first: Workload | None, key: Signature, feed: Feed | None, budget: Budget | None
-) -> Steps[None]:
-    """Tune on the caller's samples if they suit, else on a request, and put each winner in service."""
-    tuner, fixed = table.tuner, key is not _ANY
-    feeds, budget = [] if feed is None else [feed], budget or Budget(tuner.constraints.options.budget)
-    if (
-        first is not None
-        and first.chosen
-        and (not fixed or table.signature(table.inputs(first.feeds[0])) == key)
-    ):
-        yield from _follow(table, dataclasses.replace(first, fixed=fixed), key, budget)
-        return
-    if not tuner.is_open and not why_not_unasked(tuner.general):
-        # One request may be a warm-up of zeros, which would check nothing.
-        try:
-            made_up = made_up_feeds(tuner.source, guess_shapes(tuner.source), {})
-            yield from _follow(table, Workload([*feeds, *made_up], False), key, budget)
-            return
-        except (UnfitSamples, UnsupportedError) as error:
-            logger.info("made-up inputs will not do: %s", error)
-    if not feeds:
-        raise DataError("there are no inputs to tune on. Run the graph once, or compile it with samples=.")
-    yield from _follow(table, Workload(feeds, fixed), key, budget)
-
-
-def _follow(table: PlanTable, workload: Workload, key: Signature, budget: Budget) -> Steps[None]:
-    tuner = table.tuner
-    route = table.fixed(key) or table.general
-    in_use = route and route.preferred
-    if workload.fixed and route is table.general and tuner.constraints.wants_fixed_shapes:
-        in_use = None
-    del route
-    for event in tuner.tune(workload, budget, in_use):
-        if isinstance(event, Step):
-            yield event
-        elif workload.fixed and not event.plans[0].specialised.fixed:
-            table.remove(key)
-        else:
-            table.install(event.plans[0])
-    del in_use
-    yield Step("freeing memory")
-    return_memory(tuner.source)

@@ -52,6 +52,7 @@ class Latency:
         count = 3 if 3 * candidate.seconds < policy.SHORT_SECONDS else 1
         yield Step(f"timing {candidate.label}", count * candidate.seconds, timed=True)
         traces = [program.trace(inputs_for(program, self._feed)) for _ in range(count)]
+        yield Step(f"timing {candidate.label}")
         times = [statistics.median(span.seconds for span in spans) for spans in zip(*traces, strict=True)]
         scale = 1.0 if plan.overlap else candidate.seconds / (sum(times) or 1.0)
         for span, seconds in zip(traces[0], times, strict=True):

@@ -94,6 +94,7 @@ def paired(
             running = [index for index in running if not _has_lost(timings[index], fastest)]
             if len(running) == 1 and (number >= _LEAST_ROUNDS or len(turns) > 1):
                 break
+    yield Step(activity)  # Whatever the caller does next must not count as part of a timed step.
     return [Timing(tuple(times)) for times in rounds]
 
 

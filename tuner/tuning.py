@@ -186,6 +186,9 @@ class Tuning:
             return TrustedPlan(candidate.specialised, program, in_use.tuning, candidate.seconds)
         if candidate.is_in_use:
             assert in_use is not None
+            note = "For some shapes, plans of their own were timed against this one, and were no faster."
+            if report.origin.is_final and note not in in_use.tuning.notes:
+                in_use.tuning.notes.append(note)
             return in_use
         # The plan carries the best predictions now to be had.
         priced = self.search.costs.price(candidate.specialised, groups_of(candidate.plan))

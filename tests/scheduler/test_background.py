@@ -234,3 +234,15 @@ def test_statistics_outlive_the_plans_that_the_table_drops(made_up, monkeypatch)
     for rows in (1, 2, 1, 2, 3):
         graph.run({"x": normal(rows, 256)})
     assert graph.statistics().requests == graph.statistics().devices["madeup:0"].requests == 5
+
+
+def test_a_tuned_shape_that_the_table_dropped_gets_its_plan_again(devices, generous, monkeypatch):
+    monkeypatch.setattr(policy, "MOST_SHAPES", 1)
+    devices[1].seconds = lambda operation, precision: 0
+    graph = trivium.compile(OPEN, devices=["numpy", "fast"])
+    for rows in (4096, 4000, 4096):
+        inputs = {"x": normal(rows, 256)}
+        graph.run(inputs)
+        graph.tune()
+        graph.run(inputs)
+        assert graph.devices == ["npu"]

@@ -105,4 +105,4 @@ def test_each_round_is_a_timed_step_and_waiting_between_them_costs_nothing():
     for step in bench.steps(7):
         steps.append(step)
         bench.now += 1000
-    assert all(step.timed for step in steps) and [step.seconds for step in steps[1:]] == [2.0, 2.0]
+    assert [(step.timed, step.seconds) for step in steps] == [(True, 0), (True, 2), (True, 2), (False, 0)]
