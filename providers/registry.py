@@ -107,6 +107,18 @@ def usual_reference() -> Device | None:
         return None
 
 
+def names_npu(selector: str) -> bool:
+    """Whether a kind or an id stands for an NPU, on whichever machine has it."""
+    name, _, own = selector.rpartition(":")
+    if own.startswith("npu") or own.endswith(".npu"):
+        return True
+    if name != "onnxruntime" or own == "cpu":
+        return False
+    from trivium.providers.onnxruntime.accelerators.vendors import vendor_of
+
+    return vendor_of(own.partition(".")[0]).kind == "npu"
+
+
 def still_has(device: Device) -> bool:
     """Whether a device that was found on this machine is surely still here. If not, `discover` can tell.
 

@@ -107,6 +107,7 @@ def machine(monkeypatch):
             *openvino_devices.find_devices(False),
             *(device for device, _ in adapters._discover.__wrapped__()),
         ]
+        assert all(registry.names_npu(x.id) == (x.kind == "npu") for x in everything if isinstance(x, Device))
         enter.missing = {x.what: x for x in everything if not isinstance(x, Device)}
         return {x.id: x for x in everything if isinstance(x, Device) and x.kind != "cpu"}
 

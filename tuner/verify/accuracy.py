@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from trivium.graph.model import Model
+from trivium.providers import registry
 from trivium.tuner import policy
 from trivium.tuner.options import CompileOptions, ContextOptions
 
@@ -24,7 +25,7 @@ def tolerance_for(model: Model, context: ContextOptions, options: CompileOptions
         return options.plan.tolerance
     planned = [subgraph.device for subgraph in options.plan.subgraphs] if options.plan else []
     asked = (*(context.devices or ()), context.prefer or "", *options.pin.values(), *planned)
-    wants_npu = any(selector.rpartition(":")[2].startswith("npu") for selector in asked)
+    wants_npu = any(map(registry.names_npu, asked))
     dtypes = {type.dtype for type in model.types.values() if type.dtype is not None}
     is_half = any(dtype.name in ("float16", "bfloat16") for dtype in dtypes)
     low_power = context.power_preference == "low-power"

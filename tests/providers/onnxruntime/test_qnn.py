@@ -83,7 +83,7 @@ def test_a_model_is_split_at_what_it_refuses_with_the_reason(asked):
         c = Conv<pads = [1, 1, 1, 1]>(x, w)  d = Det(c)  y = Sigmoid(d)
     }"""
     model, x = parse(text, w=normal(8, 8, 3, 3) / 12), normal(1, 8, 6, 6)
-    graph = trivium.compile(model, emulate=True, samples={"x": x}, tolerance=1e-2, budget=0, **asked)
+    graph = trivium.compile(model, emulate=True, samples={"x": x}, budget=0, **asked)
     assert [each.device.kind for each in graph.plan.subgraphs] == ["npu", "cpu", "npu"]
     assert graph.plan.subgraphs[0].device.id == QNN
     assert error(graph.run({"x": x})["y"], prepare(REFERENCE, model)(x)[0]) < 1e-2
