@@ -209,6 +209,10 @@ class Provider(ABC):
         The device may come from another machine's profile: then the answer rests on its description.
         """
 
+    def known_faults(self, device: Device, model: Model) -> Mapping[str, str]:
+        """The part of `support` that a successful `compile` would not show, where that is quicker to tell."""
+        return self.support(device, model)
+
     @abstractmethod
     def compile(self, device: Device, model: Model, settings: Settings, effort: Effort) -> Executable:
         """Compile supported operations. Each output is distinct, and is written by one of them."""

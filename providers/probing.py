@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
+
+import xxhash
 
 from trivium.graph.model import Model, Operation, ValueType
 
@@ -73,7 +74,7 @@ def _kind(model: Model, operation: Operation) -> Hashable:
     return (
         operation.domain,
         operation.op_type,
-        attributes if len(attributes) < 256 else hashlib.sha256(attributes).digest(),
+        attributes if len(attributes) < 256 else xxhash.xxh3_128_digest(attributes),
         tuple(map(outline, (*operation.inputs, *operation.captures))),
         tuple(map(outline, operation.outputs)),
     )

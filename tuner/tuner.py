@@ -261,7 +261,10 @@ class Tuner:
         """The model as it was loaded, on the reference. Nothing could check it but itself."""
         specialised = self.specialise_for(workload).unfolded()
         reference = self.constraints.inventory.reference
-        if reference is None or not specialised.model.operations or not self.runs_on_reference(specialised):
+        if reference is None or not specialised.model.operations or not self.constraints.starts_on_reference:
+            return None
+        # Asking for support would load each kind of operation, which the compile is about to do anyway.
+        if registry.provider(reference.provider).known_faults(reference, specialised.model):
             return None
         plan = unpriced(
             specialised, [(reference, self.constraints.settings, tuple(specialised.model.by_name))]

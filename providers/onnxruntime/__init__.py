@@ -34,6 +34,11 @@ class OnnxruntimeProvider(Provider):
 
         return refusals(device, model)
 
+    def known_faults(self, device: Device, model: Model) -> Mapping[str, str]:
+        from trivium.providers.onnxruntime.support import known_refusals
+
+        return known_refusals(model) if device.id == engine.CPU else self.support(device, model)
+
     def compile(self, device: Device, model: Model, settings: Settings, effort: Effort) -> Executable:
         from trivium.providers.onnxruntime.execution import compile_model
         from trivium.providers.shortcutting import compile_with

@@ -16,26 +16,34 @@ from trivium.providers.probing import Prober
 _CPU = Device(engine.CPU, "cpu", "onnxruntime")
 
 
-def refusals(device: Device, model: Model) -> dict[str, str]:
+def known_refusals(model: Model) -> dict[str, str]:
+    """Those that take no session to find out."""
     limits = opset_limits(model)
     too_new = any(model.opsets.get(domain, 0) > limit for domain, limit in limits.items())
     refused: dict[str, str] = {}
-    typed: list[Operation] = []
     for operation in model.operations:
         reason = known_fault(model, operation)
         if (operation.domain, operation.op_type) in model.custom_operators:
             reason = "it is a custom operator"
         elif too_new:
             reason = reason or handover.too_new(operation, model.opsets, limits)
-        if reason is None:
-            if _is_typed(model, operation):
-                typed.append(operation)
-            elif device.id != engine.CPU:
-                reason = "the type of an input is unknown"
-            elif (operation.domain, operation.op_type) not in _operators():
-                reason = f"onnxruntime has no operator {operation.op_type}"
         if reason is not None:
             refused[operation.name] = reason
+    return refused
+
+
+def refusals(device: Device, model: Model) -> dict[str, str]:
+    refused = known_refusals(model)
+    typed: list[Operation] = []
+    for operation in model.operations:
+        if operation.name in refused:
+            continue
+        if _is_typed(model, operation):
+            typed.append(operation)
+        elif device.id != engine.CPU:
+            refused[operation.name] = "the type of an input is unknown"
+        elif (operation.domain, operation.op_type) not in _operators():
+            refused[operation.name] = f"onnxruntime has no operator {operation.op_type}"
     if device.id == engine.CPU:
         return refused | _prober().refusals(model, typed)
     from trivium.providers.onnxruntime.accelerators import placement
