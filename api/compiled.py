@@ -158,7 +158,7 @@ class Graph:
             raise DataError(f"path is a {type(path).__name__}; expected where to write the plan.")
         if not scheduler_of(self).is_tuned:
             self.tune()
-        plan_file.save(path, scheduler_of(self).report().saved())
+        plan_file.save(path, scheduler_of(self).saved_plan())
 
     def close(self) -> None:
         """Free the engines' memory now, without waiting for the last reference to go."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import msgspec
@@ -18,7 +18,7 @@ from trivium.profiles.document import Format
 from trivium.profiles.records import DeviceRecord, Name, SettingsRecord
 from trivium.providers.interface import Device, Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 FilePath = str | os.PathLike[str]
 
@@ -52,6 +52,7 @@ class SavedPlan:
     overlap: bool = False
     origin: str = ""
     """Where its costs came from, such as "measured"."""
+    buckets: tuple[SavedBucket, ...] = ()
     _comparable_values: object = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -93,6 +94,23 @@ class SavedPlan:
         """What `from_groups` takes."""
         return [(each.device, each.operations, each.settings) for each in self.subgraphs]
 
+    def with_buckets(self, buckets: Sequence[SavedBucket]) -> SavedPlan:
+        """A file describes the devices, the model and the tolerance once for all of its plans."""
+        plans = [self, *(bucket.plan for bucket in buckets)]
+        devices = tuple({device.id: device for plan in plans for device in plan.devices}.values())
+        shared = {"devices": devices, "tolerance": self.tolerance, "origin": self.origin}
+        own = tuple(replace(bucket, plan=replace(bucket.plan, **shared)) for bucket in buckets)
+        return replace(self, devices=devices, buckets=own)
+
+
+@dataclass(frozen=True)
+class SavedBucket:
+    """A further plan, for requests whose work is in a range. If it has shapes, they are padded to those."""
+
+    plan: SavedPlan
+    least_work: int = 0
+    most_work: int | None = None
+
 
 class _SubgraphRecord(msgspec.Struct, frozen=True, kw_only=True):
     device: Name
@@ -108,6 +126,15 @@ class _ValueRecord(msgspec.Struct, frozen=True):
     """Separated by spaces. As text they may be negative, infinite or any 64-bit integer."""
 
 
+class _BucketRecord(msgspec.Struct, frozen=True, kw_only=True):
+    shapes: dict[str, tuple[int, ...]] | None = None
+    least_work: int = 0
+    most_work: int | None = None
+    overlap: bool = False
+    rewrites: dict[str, Name] = {}
+    subgraphs: tuple[_SubgraphRecord, ...]
+
+
 class _PlanRecord(msgspec.Struct, frozen=True, kw_only=True):
     origin: str = ""
     fingerprint: Name
@@ -117,10 +144,12 @@ class _PlanRecord(msgspec.Struct, frozen=True, kw_only=True):
     values: dict[str, _ValueRecord] = {}
     rewrites: dict[str, Name] = {}
     subgraphs: tuple[_SubgraphRecord, ...]
+    buckets: tuple[_BucketRecord, ...] = ()
     devices: tuple[DeviceRecord, ...] = ()
 
 
-_FORMAT = Format("plan", FORMAT_VERSION, _PlanRecord)
+# Version 2 only adds fields that have defaults.
+_FORMAT = Format("plan", FORMAT_VERSION, _PlanRecord, {1: dict})
 _ELEMENT_TYPES: Mapping[str, Any] = {
     "bool": {"True": True, "False": False, "true": True, "false": False}.__getitem__,
     **{f"{sign}int{bits}": int for sign in ("", "u") for bits in (8, 16, 32, 64)},
@@ -161,16 +190,31 @@ def _record(saved: SavedPlan) -> _PlanRecord:
             for name, array in saved.values.items()
         },
         rewrites=dict(saved.rewrites),
-        subgraphs=tuple(
-            _SubgraphRecord(
-                device=each.device,
-                settings=SettingsRecord.of(each.settings),
-                predicted_seconds=each.predicted,
-                operations=each.operations,
+        subgraphs=_subgraph_records(saved),
+        buckets=tuple(
+            _BucketRecord(
+                shapes=None if each.plan.shapes is None else dict(each.plan.shapes),
+                least_work=each.least_work,
+                most_work=each.most_work,
+                overlap=each.plan.overlap,
+                rewrites=dict(each.plan.rewrites),
+                subgraphs=_subgraph_records(each.plan),
             )
-            for each in saved.subgraphs
+            for each in saved.buckets
         ),
         devices=tuple(DeviceRecord.of(device) for device in saved.devices),
+    )
+
+
+def _subgraph_records(saved: SavedPlan) -> tuple[_SubgraphRecord, ...]:
+    return tuple(
+        _SubgraphRecord(
+            device=each.device,
+            settings=SettingsRecord.of(each.settings),
+            predicted_seconds=each.predicted,
+            operations=each.operations,
+        )
+        for each in saved.subgraphs
     )
 
 
@@ -180,17 +224,44 @@ def _restore(record: _PlanRecord, source: FilePath | None) -> SavedPlan:
         if device.id in devices:
             raise _FORMAT.error(f"field 'devices[{index}].id' repeats {device.id!r}. Remove one.", source)
         devices[device.id] = device.restore()
+
+    def restored(placement: _PlanRecord | _BucketRecord, owner: str) -> SavedPlan:
+        return SavedPlan(
+            record.fingerprint,
+            _subgraphs(placement.subgraphs, devices, owner, source),
+            tuple(devices.values()),
+            placement.shapes,
+            rewrites=placement.rewrites,
+            tolerance=record.tolerance,
+            overlap=placement.overlap,
+            origin=record.origin,
+        )
+
+    return replace(
+        restored(record, ""),
+        values={name: _array(name, value, source) for name, value in record.values.items()},
+        buckets=tuple(
+            SavedBucket(restored(each, f"buckets[{index}]."), each.least_work, each.most_work)
+            for index, each in enumerate(record.buckets)
+        ),
+    )
+
+
+def _subgraphs(
+    records: Sequence[_SubgraphRecord], devices: Mapping[str, Device], owner: str, source: FilePath | None
+) -> tuple[SavedSubgraph, ...]:
+    """`owner` comes before the names of these fields."""
     places: dict[str, str] = {}
-    for index, subgraph in enumerate(record.subgraphs):
+    for index, subgraph in enumerate(records):
         precision, device = subgraph.settings.precision, devices.get(subgraph.device)
         if precision is not None and device is not None and precision not in device.precisions:
             raise _FORMAT.error(
-                f"field 'subgraphs[{index}].settings.precision' is {precision!r}, which {device.id} lacks. "
-                f"Use {some(device.precisions)}, or remove the field.",
+                f"field '{owner}subgraphs[{index}].settings.precision' is {precision!r}, "
+                f"which {device.id} lacks. Use {some(device.precisions)}, or remove the field.",
                 source,
             )
         for position, name in enumerate(subgraph.operations):
-            place = f"subgraphs[{index}].operations[{position}]"
+            place = f"{owner}subgraphs[{index}].operations[{position}]"
             if name in places:
                 raise _FORMAT.error(
                     f"operation {name!r} is listed twice, in fields {places[name]!r} and {place!r}. "
@@ -198,19 +269,9 @@ def _restore(record: _PlanRecord, source: FilePath | None) -> SavedPlan:
                     source,
                 )
             places[name] = place
-    return SavedPlan(
-        record.fingerprint,
-        tuple(
-            SavedSubgraph(each.device, each.operations, each.settings.restore(), each.predicted_seconds)
-            for each in record.subgraphs
-        ),
-        tuple(devices.values()),
-        record.shapes,
-        {name: _array(name, value, source) for name, value in record.values.items()},
-        record.rewrites,
-        record.tolerance,
-        record.overlap,
-        record.origin,
+    return tuple(
+        SavedSubgraph(each.device, each.operations, each.settings.restore(), each.predicted_seconds)
+        for each in records
     )
 
 

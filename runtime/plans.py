@@ -40,11 +40,13 @@ def skeleton(
     used = {device for each in costs.values() for device in each}
     devices = [device for device in devices if device.id in used or device.space in residence.spaces]
     spaces = {device.space for device in devices} - {HOST}
+    # Working out open sizes takes a pass over the model, and they matter only to copies.
+    sized = specialised.sized.types if spaces else {}
     free = Link(0.0, float("inf"))
     return Problem(
         tasks=tasks,
         devices=tuple(devices),
-        nbytes={name: type.nbytes for name, type in model.types.items()},
+        nbytes={name: sized.get(name, type).nbytes for name, type in model.types.items()},
         inputs=dict.fromkeys(model.inputs, HOST) | dict(residence.inputs),
         outputs=dict.fromkeys(model.outputs, HOST) | dict(residence.outputs),
         launch={device.id: 0.0 for device in devices},

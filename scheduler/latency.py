@@ -18,7 +18,7 @@ from trivium.scheduler.searching import searching
 from trivium.scheduler.table import PlanTable, Signature
 from trivium.scheduler.worker import WORKER, Job
 from trivium.tuner import policy
-from trivium.tuner.budget import Budget, Step, Steps
+from trivium.tuner.budget import Budget
 from trivium.tuner.samples import Feed
 from trivium.tuner.workload import Workload
 
@@ -82,11 +82,9 @@ class LatencyTuning:
             tally = self._count(signature, seconds)
             if route is self._table.general:
                 self._count(_ANY, seconds)
-            if route.avoided:
+            if route.avoided or (stands_in and self._tuner.constraints.wants_fixed_shapes):
                 return
-            if stands_in and self._tuner.constraints.wants_fixed_shapes:
-                self._place_as_asked(tally, inputs)
-            elif self._tuner.constraints.may_measure:
+            if self._tuner.constraints.may_measure:
                 self._earn(seconds)
                 if not self.is_busy and (key := self._due(route, signature, tally)) is not None:
                     self._job = WORKER.add(self._new_job(key, self._table.feed(copy.deepcopy(inputs))))
@@ -177,18 +175,6 @@ class LatencyTuning:
             return (signature if dominant else _ANY) if pays(everything, 0) else None
         longest = max(self._longest_search, route.preferred.tuning.seconds, policy.START_SECONDS)
         return signature if fixable and pays(tally, longest) else None
-
-    def _place_as_asked(self, tally: _Tally, inputs: Sequence[Any]) -> None:
-        """The caller favours a device that needs fixed shapes, so a shape's second call gets it a plan."""
-        # With the table full, a shape must prove itself before it displaces another.
-        if tally.calls >= (4 * policy.LEAST_CALLS if self._table.is_full else 2) and self._has_no_errand:
-            tally.calls = 0
-            workload = Workload([self._table.feed(copy.deepcopy(inputs))], True)
-            self._errand = WORKER.add(Job("placing a shape that recurs", self._placing(workload), paid=False))
-
-    def _placing(self, workload: Workload) -> Steps[None]:
-        yield Step("compiling for a shape that recurs")
-        self._table.install(self._tuner.first_plan(workload))
 
     def _finish(self, key: Signature, feed: Feed | None, budget: Budget) -> None:
         self._job = self._new_job(key, feed, budget)

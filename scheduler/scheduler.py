@@ -14,6 +14,8 @@ import msgspec
 from trivium.graph.errors import DataError
 from trivium.providers.interface import Kind
 from trivium.runtime.frame import Span
+from trivium.scheduler.bucketing import Bucketing
+from trivium.scheduler.buckets import Buckets
 from trivium.scheduler.latency import LatencyTuning
 from trivium.scheduler.loading import Loader
 from trivium.scheduler.residency import Binding, Homes
@@ -29,6 +31,7 @@ from trivium.tuner.tuner import Tuner
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
+    from trivium.partitioner.plan_file import SavedPlan
     from trivium.scheduler.throughput import Throughput, ThroughputReport
 
 T = TypeVar("T")
@@ -45,11 +48,16 @@ class Scheduler:
         self._table = PlanTable(tuner)
         self._loader = Loader(self._table)
         self._latency = LatencyTuning(self._table, self._loader)
-        self._router = Router(self._table, self._loader, self._latency, later)
+        self._buckets = Buckets(self._table)
+        self._bucketing = Bucketing(self._table, self._loader, self._buckets)
+        self._router = Router(self._table, self._loader, self._latency, self._buckets, self._bucketing, later)
         self._throughput: Throughput | None = None
         self._bindings: OrderedDict[Hashable, Binding] = OrderedDict()
         self._lock = threading.Lock()
         self._loader.start(samples, budget)
+        self._bucketing.start(samples, budget)
+        if (first := self._table.latest) and not (tuner.is_open and first is self._table.general):
+            self._router.warn(first, first.preferred.tuning.unhonoured)
         if tuner.constraints.options.max_batch > 1:
             self._serving()  # It works out what may be merged, which no request should wait for.
 
@@ -87,6 +95,8 @@ class Scheduler:
         Unless one insists, it is `None` where `run` serves as well, through host arrays.
         """
         values = self._table.inputs(feed)
+        if not insist and self._router.is_bucketed(values):
+            return None
         route = self._router.route_for(values)
         base, resident = route.active, any(inputs.values()) or any(outputs.values())
         # `run` is also the way that tries a failed device again.
@@ -109,6 +119,7 @@ class Scheduler:
             raise DataError("the graph has not been tuned yet. Run it once, or compile it with samples=.")
         with self._later() as budget:
             self._latency.finish(budget)
+            self._bucketing.finish(budget)
             if self._throughput is not None:
                 self._throughput.finish(budget)
 
@@ -141,6 +152,17 @@ class Scheduler:
             report.specialised, report.plan, msgspec.structs.replace(report.tuning, origin=Origin.PROVISIONAL)
         )
 
+    def notes_on_sizes(self) -> list[str]:
+        """The buckets and what forbids padding, if a device that takes only static shapes is in play."""
+        is_relevant = self.tuner.is_open and (self._buckets.all or self._bucketing.is_prompt)
+        return self._buckets.notes() if is_relevant else []
+
+    def saved_plan(self) -> SavedPlan:
+        """The plan of the latest request or, beside any buckets, the one for whatever they leave."""
+        buckets, general = self._buckets.saved(), self._table.general
+        report = general.preferred.report if buckets and general else self.report()
+        return report.saved().with_buckets(buckets)
+
     def throughput_report(self) -> ThroughputReport | None:
         """What serves submitted requests, once there have been any."""
         return self._throughput and self._throughput.report()
@@ -151,7 +173,7 @@ class Scheduler:
         return replicated.kinds if replicated else self.report().plan.kinds
 
     def statistics(self) -> Statistics:
-        searches = [each for each in (self._latency, self._throughput) if each is not None]
+        searches = [each for each in (self._latency, self._bucketing, self._throughput) if each is not None]
         tuned = self.is_tuned and not any(each.is_busy for each in searches)
         statistics = self._table.ledger.statistics(sum(each.seconds for each in searches), tuned=tuned)
         return dataclasses.replace(statistics, batches=self._throughput.batches if self._throughput else {})
@@ -164,6 +186,7 @@ class Scheduler:
     def close(self) -> None:
         """Fail the requests that have not started, and wait for the others and for any step of tuning."""
         self._latency.cancel()
+        self._bucketing.cancel()
         if self._throughput is not None:
             self._throughput.close()
 
@@ -172,7 +195,9 @@ class Scheduler:
             from trivium.scheduler.throughput import Throughput
 
             with self._lock:
-                self._throughput = self._throughput or Throughput(self._table, self._loader, self._router.run)
+                self._throughput = self._throughput or Throughput(
+                    self._table, self._loader, self._buckets, self._router.run
+                )
         return self._throughput
 
     @cached_property

@@ -43,6 +43,11 @@ class PlanTable:
     def signature(self, inputs: Sequence[Any]) -> Signature:
         return *[inputs[at].shape for at in self._open], *[inputs[at].tobytes() for at in self._valued]
 
+    def shapes(self, signature: Signature) -> dict[str, tuple[int, ...]]:
+        """Those of the inputs whose shapes are open."""
+        assert isinstance(signature, tuple)
+        return dict(zip(self.tuner.open_inputs, signature, strict=False))
+
     def feed(self, inputs: Sequence[Any]) -> Feed:
         return dict(zip(self.tuner.source.inputs, inputs, strict=True))
 
@@ -61,6 +66,16 @@ class PlanTable:
 
     def fixed(self, signature: Signature) -> Route | None:
         return self._fixed.get(signature)
+
+    def fixed_routes(self) -> dict[Signature, Route]:
+        with self._lock:
+            return dict(self._fixed)
+
+    def demote(self, signature: Signature) -> None:
+        """Make this route the next to go."""
+        with self._lock:
+            if signature in self._fixed:
+                self._fixed.move_to_end(signature, last=False)
 
     def install(self, plan: TrustedPlan) -> Route:
         """Put the plan in service, in place of any that took the same inputs."""

@@ -23,6 +23,7 @@ from trivium.partitioner.plan import Plan
 from trivium.providers.interface import KINDS, Kind
 from trivium.runtime import forks
 from trivium.runtime.plans import width
+from trivium.scheduler.buckets import Buckets
 from trivium.scheduler.dispatcher import Dispatcher, Request
 from trivium.scheduler.loading import Loader
 from trivium.scheduler.replicas import Replica, Team
@@ -104,8 +105,11 @@ class Replicated:
 class Throughput:
     """Until replicas are found for its shapes, a request takes the plan that `run` would take."""
 
-    def __init__(self, table: PlanTable, loader: Loader, run: Callable[[Sequence[Any]], list[Any]]) -> None:
+    def __init__(
+        self, table: PlanTable, loader: Loader, buckets: Buckets, run: Callable[[Sequence[Any]], list[Any]]
+    ) -> None:
         self._table, self._loader, self._tuner, self._run = table, loader, table.tuner, run
+        self._buckets = buckets
         self._batcher = _batcher(table.tuner)
         self._dispatcher = Dispatcher(batcher=self._batcher)
         self.latest: Replicated | None = None
@@ -264,7 +268,7 @@ class Throughput:
             return own
         route = self._table.fixed(signature)
         accelerated = route is not None and route.active.plan.kinds not in ((), ("cpu",))
-        return None if accelerated else self._replicated.get(_ANY)
+        return None if accelerated or self._buckets.find(signature) else self._replicated.get(_ANY)
 
     # Tuning
 

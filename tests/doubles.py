@@ -68,7 +68,7 @@ class MadeUp(Provider, Memory):
         return self
 
     def allocate(self, type):
-        return Cell(type, np.zeros(type.sizes, type.dtype))
+        return Cell(type, np.zeros(type.sizes if type.is_static else 0, type.dtype))
 
     def upload(self, array, buffer):
         self.check()
@@ -98,7 +98,7 @@ class _Executable(DeviceExecutable):
         return _Launch(self, inputs, outputs)
 
     def compute(self, arrays):
-        key = tuple(array.flat[:64].tobytes() for array in arrays)
+        key = tuple((array.shape, array.flat[:4096].tobytes()) for array in arrays)
         if key not in self.answers:
             values = dict(zip(self.model.inputs, arrays, strict=True))
             for piece, executable in self.pieces:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Callable, Mapping, Sequence
 
 from trivium.graph.errors import UnsupportedError
+from trivium.graph.passes.shapes import shape_arithmetic
 from trivium.partitioner.latency.partition import partition
 from trivium.partitioner.plan import Plan, Subgraph
 from trivium.partitioner.problem import Link, Problem, Region, Task
@@ -16,6 +18,8 @@ from trivium.runtime.plans import Group, arrange, skeleton
 from trivium.runtime.specialised import SpecialisedModel
 from trivium.tuner import policy
 from trivium.tuner.support import Choices
+
+logger = logging.getLogger(__name__)
 
 
 class Costs:
@@ -124,7 +128,7 @@ class Costs:
             for name, devices in choices.favoured.items()
         }
         try:
-            plan = partition(_with_switch_costs(self.problem(specialised, favoured)))
+            plan = _partition(specialised, _with_switch_costs(self.problem(specialised, favoured)))
         except UnsupportedError:
             if favoured == choices.possible:
                 raise
@@ -185,6 +189,18 @@ class Costs:
                 name: sized.get(name, profile.overhead) for name in specialised.model.by_name
             }
         return self._estimates[specialised, device_id]
+
+
+def _partition(specialised: SpecialisedModel, problem: Problem) -> Plan:
+    """Where a device has its own memory, shape arithmetic stays in the subgraph that uses it, if it can."""
+    if any(device.space != HOST and device.takes_open_shapes for device in problem.devices):
+        model = specialised.model
+        sizes = {value for name in shape_arithmetic(model) for value in model.by_name[name].writes}
+        try:
+            return partition(dataclasses.replace(problem, uncuttable=problem.uncuttable | sizes))
+        except UnsupportedError as error:
+            logger.debug("a few sizes will have to be copied between subgraphs: %s", error)
+    return partition(problem)
 
 
 def _with_switch_costs(problem: Problem) -> Problem:

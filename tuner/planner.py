@@ -16,7 +16,7 @@ from trivium.providers.interface import Device
 from trivium.runtime.specialised import SpecialisedModel
 from trivium.tuner import policy
 from trivium.tuner.costs import Costs
-from trivium.tuner.reasons import Option, Origin
+from trivium.tuner.reasons import Origin
 from trivium.tuner.report import TuningReport
 from trivium.tuner.support import Support
 from trivium.tuner.workload import Constraints
@@ -89,7 +89,15 @@ class Planner:
                 if name not in choices.wishes and (choices.wishes or anchor not in (None, device))
             ]
             # A rewritten form must earn its place.
-            options.append((len(strays), plan.predicted * (1 + policy.SPLIT_GAIN * rank), rank, form, plan))
+            options.append(
+                (
+                    (bool(choices.unhonoured), len(strays)),
+                    plan.predicted * (1 + policy.SPLIT_GAIN * rank),
+                    rank,
+                    form,
+                    plan,
+                )
+            )
         if not options:
             assert failure is not None
             raise failure
@@ -103,17 +111,17 @@ class Planner:
     def report(self, specialised: SpecialisedModel, origin: Origin) -> TuningReport:
         """The wishes, refusals and costs behind a plan for this form."""
         inventory, given = self.constraints.inventory, self.constraints.options.profile
-        wishes = dict(self.support.choices(specialised).wishes)
-        tiers = inventory.preferences() if inventory.has_preference else []
-        notes = [
-            f"{w} matches no device here." for w, tier in tiers if w.option is Option.PREFER and not tier
-        ]
+        choices = self.support.choices(specialised)
+        wishes, notes = dict(choices.wishes), []
+        if choices.unhonoured:
+            notes.append(f"prefer={inventory.options.prefer!r} is set aside: {choices.unhonoured}.")
         if given is not None and self._known is None:
             notes.append("The profile has no timings of this model at these shapes: costs are estimates.")
         return TuningReport(
             origin=origin,
             tolerance=self.constraints.tolerance,
             wishes=wishes,
+            unhonoured=choices.unhonoured,
             faults={device: list(names) for device, names in self.support.faults.items()}
             | {device: list(specialised.model.by_name) for device in self.support.lost},
             notes=notes,

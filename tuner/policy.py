@@ -131,6 +131,29 @@ BATCH_HOPE = 0.9
 BATCH_CHECKS = 5
 """Batching is given up once its check has failed on so many requests. One may just not suit the check."""
 
+# Changing sizes
+
+MOST_REFUSED = 0.5
+"""A preferred device that refuses more of the arithmetic than this is left out, with a warning."""
+TOY_ARITHMETIC = 1000
+"""A static model with fewer multiplications and additions only tries a device out, so it gets what it can."""
+LEAST_BUCKET, BUCKET_HEADROOM = 16, 1.5
+"""A length that no bucket takes gets the next power of two above both, so that few more requests miss."""
+MOST_JOINED_WORK = 4.0
+"""Such a bucket also takes in the largest one so far, unless that multiplies its work by more."""
+BUCKET_STEP = 8
+"""Buckets that follow the traffic have lengths in steps of this, or exactly those of a request."""
+BUCKET_GAIN = 0.1
+"""Another bucket is compiled if it would have saved this part of the recent requests' work."""
+BUCKET_TRAFFIC, LONGEST_REVIEW = 128, 4096
+"""How many recent requests choose the buckets, and how many may pass until those are chosen again."""
+EXPECTED_SPEEDUP = 4.0
+"""Until it is timed, an accelerator is taken to be this fast, which bounds the padding worth trying."""
+CROSSOVER_ROUNDS, CROSSOVER_GAIN = 3, 0.05
+"""The rounds of timing at each size, and the part of the time that an accelerator must save there."""
+RETRY_GROWTH = 4
+"""An accelerator that lost is tried again once requests have this many times the work."""
+
 # Devices in trouble
 
 SLOWDOWN = 2.0

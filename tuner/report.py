@@ -55,6 +55,8 @@ class TuningReport(msgspec.Struct, kw_only=True):
     trials: list[Trial] = []
     wishes: dict[str, Wish] = {}
     """The option that placed an operation, where one did."""
+    unhonoured: str = ""
+    """Why the device that the caller prefers has no part in the plan, if it has none."""
     faults: dict[str, list[str]] = {}
     """By device id, the operations that it accepted and then failed on."""
     cuts: dict[str, str] = {}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from trivium.graph.errors import DeviceError, UnsupportedError
 from trivium.graph.model import Model
 from trivium.graph.passes import rewrite
+from trivium.graph.passes.shapes import shape_arithmetic
 from trivium.providers import registry
 from trivium.providers.interface import HOST, Device
 from trivium.runtime.specialised import SpecialisedModel
@@ -28,6 +29,8 @@ class Choices:
     """Those of `possible` that the caller prefers, or all of them."""
     wishes: Mapping[str, Wish]
     """The option that narrowed an operation's choice, where one did."""
+    unhonoured: str = ""
+    """Why `prefer` is set aside, if it is."""
 
 
 class Support:
@@ -99,6 +102,10 @@ class Support:
         tiers = self._inventory.preferences() if self._inventory else []
         tiers = [(wish, [d for d in devices if d in self.devices]) for wish, devices in tiers]
         pinned = self._pinned_devices()
+        arithmetic, unhonoured = shape_arithmetic(specialised.model), ""
+        if tiers and tiers[0][0].option is Option.PREFER:
+            unhonoured = self._why_unhonoured(specialised, tiers[0][1], arithmetic)
+            tiers = tiers[1:] if unhonoured else tiers
         exact = [
             d
             for d in self.devices
@@ -114,9 +121,13 @@ class Support:
                 possible[name] = favoured[name] = able(name, devices)
             else:
                 devices = self.devices
-                possible[name] = favoured[name] = able(name, exact) or able(name, devices)
+                # Where shapes are open, a device that takes only static ones has no use for their arithmetic.
+                usable = [d for d in devices if d.takes_open_shapes] if name in arithmetic else devices
+                possible[name] = favoured[name] = able(name, [d for d in exact if d in usable]) or able(
+                    name, devices
+                )
                 for wish, tier in tiers:
-                    if found := able(name, tier):
+                    if found := able(name, [d for d in tier if d in usable]):
                         wishes[name], favoured[name] = wish, found
                         possible[name] = tuple(dict.fromkeys((*found, *possible[name])))
                         break
@@ -124,7 +135,7 @@ class Support:
                 stuck.append((name, {device.label: refusals[device.id][name] for device in devices}))
         if stuck:
             raise (DeviceError if self.lost else UnsupportedError)(_explain_stuck(specialised, stuck, wishes))
-        return Choices(possible, favoured, wishes)
+        return Choices(possible, favoured, wishes, "" if self._failing_over else unhonoured)
 
     def better_forms(self, specialised: SpecialisedModel, devices: Sequence[Device]) -> SpecialisedModel:
         """The model with each operation that a device refuses in an equivalent form that it runs."""
@@ -135,6 +146,40 @@ class Support:
                 if form := next((form for form in forms if not self._ask(device, form.model)), None):
                     chosen[name] = form.name
         return specialised.rewritten(dict(sorted(chosen.items())))
+
+    def _why_unhonoured(
+        self, specialised: SpecialisedModel, preferred: Sequence[Device], arithmetic: Collection[str]
+    ) -> str:
+        """A device that lacks most of the products and convolutions would only add transfers."""
+        if not preferred:
+            return "it matches no device here"
+        answers = [self.refusals(specialised, device) for device in preferred]
+        refused = [
+            name for name in answers[0] if name not in arithmetic and all(name in each for each in answers)
+        ]
+        if not refused:
+            return ""
+        from trivium.profiles.operators import all_work
+        from trivium.profiles.profile import ARITHMETIC_CLASSES
+
+        counted = all_work(specialised.sized)
+        work = {
+            name: each.arithmetic
+            for name, each in counted.items()
+            if each.operator_class in ARITHMETIC_CLASSES
+        }
+        share = sum(work.get(name, 0) for name in refused) / max(sum(work.values()), 1)
+        is_static = all(specialised.source.types[name].is_static for name in specialised.source.inputs)
+        is_tolerable = share <= policy.MOST_REFUSED or (
+            is_static and sum(work.values()) < policy.TOY_ARITHMETIC
+        )
+        if is_tolerable and len(refused) + len(arithmetic) < len(specialised.model.by_name):
+            return ""
+        heaviest = specialised.model.by_name[max(refused, key=lambda name: work.get(name, 0))]
+        return (
+            f"{preferred[0].label} refuses {share or 1:.0%} of the arithmetic, such as "
+            f"{heaviest.name!r} ({heaviest.op_type}): {answers[0][heaviest.name].rstrip('.')}"
+        )
 
     def _answer(self, specialised: SpecialisedModel, device: Device) -> dict[str, str]:
         if (specialised, device.id) not in self._answers:
@@ -167,7 +212,10 @@ def _ask(device: Device, model: Model) -> dict[str, str]:
     if device.provider not in registry.provider_names():
         return dict.fromkeys(model.by_name, f"the provider {device.provider!r} is not installed")
     refusals = dict(registry.provider(device.provider).support(device, model))
-    if device.space != HOST:
+    # Without the shape arithmetic, each of its results would cut the plan and be copied to the device.
+    if not device.takes_open_shapes or (
+        device.space != HOST and not shape_arithmetic(model).isdisjoint(refusals)
+    ):
         for operation in model.operations:
             for name in (*operation.reads, *operation.writes):
                 if not model.types[name].is_static:

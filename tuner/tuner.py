@@ -10,6 +10,7 @@ import logging
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,12 +21,12 @@ from trivium.graph.passes.fold import fold, shape_inputs
 from trivium.partitioner.plan import Plan
 from trivium.profiles.machine import device_key, environment_key
 from trivium.providers import registry
-from trivium.providers.interface import HOST, Device, Store
+from trivium.providers.interface import Device, Store
 from trivium.runtime.compiler import CompileFailure
 from trivium.runtime.frame import Residence
 from trivium.runtime.heap import return_memory
 from trivium.runtime.plans import unpriced
-from trivium.runtime.specialised import Shapes, SpecialisedModel, folded_for
+from trivium.runtime.specialised import Shapes, SpecialisedModel, folded_for, needed_for
 from trivium.tuner import policy, record, saved
 from trivium.tuner.budget import Budget, Step
 from trivium.tuner.footprint import check_growth
@@ -35,11 +36,15 @@ from trivium.tuner.pins import check_pins
 from trivium.tuner.reasons import Option, Origin, Wish
 from trivium.tuner.record import Record, Winner
 from trivium.tuner.report import Events, PlanReport, TrustedPlan, TuningReport, Winners
-from trivium.tuner.samples import guess_shapes
+from trivium.tuner.samples import Feed, guess_shapes
 from trivium.tuner.support import Support
+from trivium.tuner.verify import accuracy
 from trivium.tuner.verify.accuracy import tolerance_for
 from trivium.tuner.verify.verdict import Goal
 from trivium.tuner.workload import Constraints, Workload
+
+if TYPE_CHECKING:
+    from trivium.partitioner.plan_file import SavedPlan
 
 logger = logging.getLogger(__name__)
 
@@ -106,6 +111,25 @@ class Tuner:
             return winners.plans[0]
         return None if workload.fixed or workload.avoid else self._as_loaded(workload)
 
+    def load_saved(self, given: SavedPlan, workload: Workload) -> TrustedPlan:
+        """The caller's saved plan, or one of its buckets, compiled and verified."""
+        return self._load(
+            workload, self._saved(given, self.specialise_for(workload), workload.homes), verify=True
+        )
+
+    def accepts(self, feed: Feed, outputs: Feed) -> bool:
+        """Whether these outputs are near enough to the reference's for this request."""
+        from trivium.tuner.verify.reference import Reference
+
+        constraints, names = self.constraints, self.source.outputs
+        reference = Reference(constraints.inventory, constraints.compiler(), constraints.settings)
+        (expected,) = reference.evaluate(needed_for(self.source, names), [feed])
+        return (
+            Goal(constraints.tolerance)
+            .judge(max(accuracy.error(outputs[n], expected[n]) for n in names))
+            .passes
+        )
+
     def sharing_reference(self, workload: Workload) -> Workload:
         """The same workload, whose copies all check their plans against one run of the reference."""
         from trivium.tuner.verify.verifier import verifier_for
@@ -123,7 +147,7 @@ class Tuner:
 
         if (given := self.constraints.options.plan) is not None:
             values = None if given.shapes is None else given.values
-            return self._saved(self.specialise(given.shapes or {}, values), ())
+            return self._saved(given, self.specialise(given.shapes or {}, values), ())
         reference = self.constraints.inventory.reference
         try:
             planner = Planner(self.constraints, self.specialise({}, None))
@@ -157,7 +181,7 @@ class Tuner:
             return False
         model = specialised.model
         static = all(model.types[name].is_static for name in model.producers)
-        return static or any(device.space != HOST for device in self.constraints.inventory.allowed)
+        return static or any(not device.takes_open_shapes for device in self.constraints.inventory.allowed)
 
     def runs_on_reference(self, specialised: SpecialisedModel) -> bool:
         """Whether the reference alone may and can run it all, which takes no other engine to find out."""
@@ -223,9 +247,9 @@ class Tuner:
     # Details
 
     def _tune(self, workload: Workload, budget: Budget, in_use: TrustedPlan | None, stepwise: bool) -> Events:
-        if self.fits_saved_plan(workload):
-            report = self._saved(self.specialise_for(workload), workload.homes)
-            yield Winners((self._load(workload, report, verify=True),), report.tuning)
+        if (given := self.constraints.options.plan) is not None and self.fits_saved_plan(workload):
+            plan = self.load_saved(given, workload)
+            yield Winners((plan,), plan.tuning)
             return
         store, key = self.constraints.store, self.key(workload, in_use)
         earlier = record.read(store, key)
@@ -317,17 +341,16 @@ class Tuner:
             given, specialised or self.specialise_for(workload), inventory, workload.homes, present
         )
 
-    def _saved(self, specialised: SpecialisedModel, homes: Sequence[Device]) -> PlanReport:
-        """The caller's saved plan on this machine's devices."""
+    def _saved(self, given: SavedPlan, specialised: SpecialisedModel, homes: Sequence[Device]) -> PlanReport:
+        """A saved plan on this machine's devices."""
         from trivium.tuner.planner import Planner
 
-        given = self.constraints.options.plan
-        assert given is not None
         specialised, plan = saved.restore(given, specialised, self.constraints.inventory, homes)
         planner = Planner(self.constraints, specialised, homes, only=[each.device for each in plan.subgraphs])
         saved.check_support(specialised, plan, planner.support)
         tuning = planner.report(specialised, Origin.SAVED)
         tuning.saved_as, tuning.wishes = given.origin, dict.fromkeys(plan.placement, Wish(Option.PLAN))
+        tuning.unhonoured = ""
         tuning.notes += saved.changes(given, plan)
         return PlanReport(specialised, plan, tuning)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from trivium.providers.interface import HOST, Device, Settings, Store
+from trivium.providers.interface import Device, Settings, Store
 from trivium.runtime.compiler import Compiler
 from trivium.runtime.specialised import SpecialisedModel
 from trivium.tuner import policy
@@ -90,11 +90,15 @@ class Constraints:
         return inventory.reference is not None and inventory.allows(inventory.reference)
 
     @cached_property
+    def prefers_static_device(self) -> bool:
+        """Whether the caller favours a device that takes only static shapes."""
+        tiers = self.inventory.preferences() if self.inventory.has_preference else []
+        return self.options.plan is None and any(not d.takes_open_shapes for _, tier in tiers for d in tier)
+
+    @property
     def wants_fixed_shapes(self) -> bool:
         """Whether the caller favours a device that takes no others, or a profile that was timed at some."""
-        tiers = self.inventory.preferences() if self.inventory.has_preference else []
-        favoured = self.options.plan is None and any(d.space != HOST for _, tier in tiers for d in tier)
-        return favoured or self.options.profile is not None
+        return self.prefers_static_device or self.options.profile is not None
 
     def is_tiny(self, specialised: SpecialisedModel) -> bool:
         from trivium.profiles.estimate import default_profile, estimate

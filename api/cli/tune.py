@@ -35,11 +35,13 @@ def tune(
     files.check_writable(path, model, inputs.archive, tuning.profile)
     job = Job(context.create(), model, inputs)
     if tuning.profile is None:
-        report = scheduler_of(job.compile(tuning).graph).report()
+        scheduler = scheduler_of(job.compile(tuning).graph)
+        report, saved = scheduler.report(), scheduler.saved_plan
     else:
         report = _from_profile(job, inputs, tuning)
+        saved = report.saved
     if path is not None:
-        plan_file.save(path, report.saved())
+        plan_file.save(path, saved())
     explanation = describe(report)
     output.write(text.render(explanation, only=("Plan", "Devices", "Notes", "Race", "Subgraphs", "Cuts")))
     if path is None:

@@ -130,8 +130,9 @@ class Explanation(msgspec.Struct, kw_only=True):
 
 
 def of_graph(scheduler: Scheduler, spans: Sequence[Span] = ()) -> Explanation:
-    """The plan of the latest request, with notes on what serves `map`."""
+    """The plan of the latest request, with notes on the buckets and on what serves `map`."""
     explanation = describe(scheduler.report(), spans)
+    explanation.notes += scheduler.notes_on_sizes()
     throughput = scheduler.throughput_report()
     explanation.notes += [*phrases.throughput(throughput), *phrases.batching(throughput)]
     return explanation

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from trivium.graph import limits
-from trivium.graph.model import Dimension, Operation, ValueType
+from trivium.graph.model import Dimension, Model, Operation, ValueType
 from trivium.graph.passes.evaluate import evaluate
 
 _MOVES = frozenset({"Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"})
@@ -123,3 +123,17 @@ def broadcast(first: Sequence[Dimension], second: Sequence[Dimension]) -> tuple[
         b if a in (1, b) else a if b == 1 or isinstance(a, int) else b if isinstance(b, int) else None
         for a, b in pairs
     )
+
+
+def shape_arithmetic(model: Model) -> frozenset[str]:
+    """The names of the operations that compute a few numbers from shapes and constants alone."""
+    values: set[str] = set()
+    for operation in model.operations:
+        computed = [name for name in operation.reads if name not in model.constants]
+        types = [model.types[name] for name in operation.writes]
+        is_small = all(type.is_static and math.prod(type.sizes) <= limits.RANK for type in types)
+        if not operation.domain and (
+            operation.op_type in ("Shape", "Size") or (is_small and computed and values.issuperset(computed))
+        ):
+            values.update(operation.writes)
+    return frozenset(model.producers[name].name for name in values)

@@ -12,7 +12,7 @@ from tests.partitioner.problems import CPU, GPU, problem_of, task
 from trivium.graph.errors import DataError
 from trivium.partitioner.assemble import from_groups
 from trivium.partitioner.check import check_plan
-from trivium.partitioner.plan_file import SavedPlan, dumps, load, loads, save
+from trivium.partitioner.plan_file import SavedBucket, SavedPlan, dumps, load, loads, save
 from trivium.providers.interface import Settings
 
 FIXTURE = Path(__file__).parent / "fixtures" / "plan-v1.json"
@@ -34,11 +34,24 @@ SAVED = SavedPlan.of(
     tolerance=0.01,
     origin="estimated from a made-up profile",
 )
+ON_GPU = from_groups(PROBLEM, [("gpu", ["conv"], Settings()), ("cpu", ["relu", "größe"], Settings())])
+BUCKETED = SAVED.with_buckets(
+    [
+        SavedBucket(SavedPlan.of(ON_GPU, fingerprint="0123abcd", shapes={"x": (8, 3)}), least_work=100),
+        SavedBucket(SavedPlan.of(ON_GPU, fingerprint="0123abcd"), most_work=5000),
+    ]
+)
 TEXT = dumps(SAVED)
 
 
 def test_version_1_is_still_read():
     assert load(FIXTURE) == SAVED
+
+
+def test_version_2_holds_buckets():
+    assert load(FIXTURE.with_name("plan-v2.json")) == loads(dumps(BUCKETED)) == BUCKETED
+    with pytest.raises(DataError, match=r"buckets\[0\].least_work"):
+        loads(dumps(BUCKETED).replace('"least_work": 100', '"least_work": -1'))
 
 
 def test_a_saved_plan_rebuilds_the_plan(tmp_path):
@@ -107,7 +120,7 @@ def test_how_an_editor_saves_it_changes_nothing(data):
         ('"-1 3"', '"-1 3.5"', "values.target.elements"),
         ('"int64"', '"uint8"', "values.target.elements"),
         ('"int64"', '"object"', "values.target.dtype"),
-        ('"version": 1', '"version": 2, "new": 1', "format version 2.*Upgrade"),
+        ('"version": 2', '"version": 3, "new": 1', "format version 3.*Upgrade"),
     ],
 )
 def test_a_mistake_names_its_field(old, new, message):

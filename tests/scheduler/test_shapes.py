@@ -31,11 +31,12 @@ def test_a_new_length_is_served_at_once_and_one_that_recurs_gets_its_own_plan(ma
 def test_plans_for_fixed_shapes_are_bounded_and_the_least_recent_goes(made_up, monkeypatch):
     monkeypatch.setattr(policy, "MOST_SHAPES", 2)
     gpu = made_up()
-    graph = trivium.compile(MODEL, devices=["madeup"], budget=0)
+    unpaddable = parse("g (float[n, 8] x) => (float[n, 8] y) { y = Softmax <axis = 0> (x) }")
+    graph = trivium.compile(unpaddable, devices=["madeup"], budget=0)
     compiled = []
     for count in (1, 2, 1, 3, 1, 2):
         before = gpu.compiles
-        assert_right(graph, MODEL, rows(count))
+        assert_right(graph, unpaddable, rows(count))
         compiled.append(gpu.compiles > before)
     assert compiled == [True, True, False, True, False, True]
 
