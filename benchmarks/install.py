@@ -40,7 +40,9 @@ def install(folder, source):
 
 
 def main():
-    arguments = harness.parser(__doc__).parse_args()
+    parser = harness.parser(__doc__)
+    parser.add_argument("--budget", default="30", help="seconds for tuning each model")
+    arguments = parser.parse_args()
     report = harness.Report("Installed outside the checkout", arguments.json)
     with tempfile.TemporaryDirectory(prefix="trivium-benchmark-") as name, harness.empty_cache():
         folder = Path(name)
@@ -50,7 +52,10 @@ def main():
             for seed, (source, command) in enumerate(commands.items()):
                 inputs = entry.inputs(seed)
                 np.savez(folder / "in.npz", **inputs)
-                run(folder, command, "run", entry.path, "--inputs", "in.npz", "--output", "out.npz")
+                flags = ["--inputs", "in.npz", "--output", "out.npz"]
+                if source == "wheel":
+                    flags += ["--budget", arguments.budget]
+                run(folder, command, "run", entry.path, *flags)
                 with np.load(folder / "out.npz") as outputs:
                     error = harness.error(dict(outputs), peers.plain_onnxruntime(entry.path)(inputs))
                 (folder / "out.npz").unlink()
