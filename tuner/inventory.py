@@ -65,6 +65,13 @@ class Inventory:
         return usual or self._with_role("reference", registry.provider_names())
 
     @cached_property
+    def leading(self) -> Device | None:
+        """The accelerator whose id `devices` starts with. It serves until tuning finds something faster."""
+        first = (self.options.devices or ("",))[0]
+        device = self.find(first) if ":" in first and not first.endswith(":cpu") else None
+        return device if device and device.kind != "cpu" and self.allows(device) else None
+
+    @cached_property
     def last_resort(self) -> Device | None:
         return self._with_role("last-resort", reversed(list(registry.provider_names())))
 

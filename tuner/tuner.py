@@ -287,6 +287,8 @@ class Tuner:
         reference = self.constraints.inventory.reference
         if reference is None or not specialised.model.operations or not self.constraints.starts_on_reference:
             return None
+        if self.constraints.inventory.leading is not None:
+            return None
         # Asking for support would load each kind of operation, which the compile is about to do anyway.
         if registry.provider(reference.provider).known_faults(reference, specialised.model):
             return None

@@ -125,9 +125,12 @@ class Tuning:
         return Latency(workload.feeds[0], planner.costs)
 
     def _anchor(self) -> Device | None:
-        """The reference, which is sure to be right, unless estimates or a profile are to decide."""
+        """The reference, which is sure to be right, unless the caller, estimates or a profile decide."""
         search, constraints = self.search, self._constraints
         stays = search.planner.is_tiny and constraints.options.profile is None and not self._workload.homes
+        leading = constraints.inventory.leading if self._workload.untuned else None
+        if leading in search.support.devices and not (search.goal.exact or stays):
+            return leading
         anchored = search.objective is not None or search.goal.exact or stays or self._workload.untuned
         reference = constraints.inventory.reference if anchored else None
         return reference if reference in search.support.devices else None

@@ -69,5 +69,9 @@ def device_names(
                 f"{name} matches no device here, and is left out. `trivium devices` says what is missing."
             )
             warnings.warn(message, RuntimeWarning, stacklevel=4)
+        if index == 0 and present not in ([], ["cpu"]):
+            # onnxruntime would start on this very device, and an answer on the CPU could be far slower.
+            own = (each for each in context.devices(emulate=emulate) if not each.on_request)
+            selectors += [x.id for x in own if dict(x.capabilities).get("execution_provider") == name][:1]
         selectors += present
     return list(dict.fromkeys([*selectors, "cpu"]))

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import trivium
-from tests.graphs import parse, perceptron
+from tests.graphs import assert_right, normal, parse, perceptron
 
 SCRIPT = """
 import json, sys, numpy, onnxruntime, trivium
@@ -39,6 +39,18 @@ def test_it_opens_one_session_and_imports_no_other_engine(cache_dir, tmp_path, r
     command = [sys.executable, "-c", SCRIPT, path, json.dumps(providers), json.dumps(calls)]
     sessions, modules = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     assert sessions == 1 and not UNNEEDED.intersection(modules)
+
+
+@pytest.mark.parametrize("rows", [128, "rows"])
+@pytest.mark.parametrize(
+    ("providers", "kinds"), [(["CUDA", "CPU"], ["gpu"]), (["CPU", "CUDA"], ["cpu"]), (["Dml"], ["cpu"])]
+)
+def test_it_starts_where_onnxruntime_would(made_up, rows, providers, kinds):
+    made_up("card", "gpu", shapes="open", capabilities=(("execution_provider", "CUDAExecutionProvider"),))
+    model, feed = perceptron(rows=rows), {"x": normal(128, 256)}
+    session = trivium.InferenceSession(model, providers=[f"{name}ExecutionProvider" for name in providers])
+    assert_right(session.graph, model, feed)
+    assert session.graph.devices == kinds and not session.graph.statistics().tuned
 
 
 def test_what_onnxruntime_compiles_and_gets_wrong_still_goes_elsewhere():
