@@ -125,10 +125,19 @@ def started(*arguments):
             process.send_signal(signal.SIGTERM)
 
 
+def get(port, path):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}{path}") as reply:
+        return reply.read()
+
+
+def batch_sizes(port):
+    (statistics,) = json.loads(get(port, "/v2/models/stats"))["model_stats"]
+    return {each["batch_size"]: each["compute_infer"]["count"] for each in statistics["batch_stats"]}
+
+
 def is_ready(port):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        opener.open(f"http://127.0.0.1:{port}/v2/health/ready").close()
+        get(port, "/v2/health/ready")
     except urllib.error.URLError:
         return False
     return True
@@ -242,6 +251,7 @@ async def minilm(report, arguments):
         await client.in_turn(CLIENTS, arguments.warm_up)
         if "plain" in arguments.only:
             await against_plain(report, client, cases, arguments)
+            harness.progress(f"  runs by batch size: {batch_sizes(port)}")
         if "overload" in arguments.only:
             await overload(report, client, server, cases, arguments.overload)
 
@@ -276,8 +286,8 @@ def main():
     parts = ["plain", "overload", "simulated"]
     parser = harness.parser(__doc__, models=False)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--budget", type=float, default=10, help="seconds for each kind of tuning")
-    parser.add_argument("--warm-up", type=float, default=30, help="seconds of traffic before any timing")
+    parser.add_argument("--budget", type=float, default=30, help="seconds for each kind of tuning")
+    parser.add_argument("--warm-up", type=float, default=5, help="seconds of traffic before any timing")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=4, help="for one server's turn")
     parser.add_argument("--overload", type=float, default=60, help="seconds at three times the capacity")

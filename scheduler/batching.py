@@ -13,6 +13,7 @@ from typing import Any
 from trivium.graph.model import Model
 from trivium.graph.padding import Padding
 from trivium.scheduler.batch_costs import BatchCosts
+from trivium.scheduler.replicas import Replica
 from trivium.tuner import policy
 from trivium.tuner.samples import Feed
 from trivium.tuner.verify import accuracy
@@ -55,7 +56,7 @@ class Batcher:
         self.recent: deque[Feed] = deque(maxlen=_RECENT)
         """The latest merged requests, for tuning on."""
         self._costs: defaultdict[str, BatchCosts] = defaultdict(BatchCosts)
-        self._is_verified, self._doubts = False, 0
+        self._doubts = 0
         self._verifying = threading.Lock()
 
     def part(self, inputs: Sequence[Any]) -> Part | None:
@@ -73,8 +74,6 @@ class Batcher:
 
         Those nearest to it in length come first, and the oldest among equals.
         """
-        if not self._is_verified:
-            return []
         alike = sorted(
             (part for part in waiting if part.kind == first.kind), key=lambda p: _distance(first, p)
         )
@@ -113,24 +112,24 @@ class Batcher:
     def repeated(self, inputs: Sequence[Any]) -> Feed | None:
         """A typical batch made of one request, for tuning before there is any traffic."""
         part = self.part(inputs)
-        return part and self._padding.merge([part.feed] * max(1, self.max_rows // 2 // part.rows))
+        return part and self._padding.merge([part.feed] * max(1, self.max_rows // 4 // part.rows))
 
-    def verify(self, part: Part, run: Run) -> None:
-        """Check the graph's proof on the engines, once, with junk beside a request that has been answered."""
-        if self._is_verified or self.obstacle is not None or not self._verifying.acquire(blocking=False):
+    def verify(self, part: Part, replica: Replica) -> None:
+        """Check the graph's proof on a replica, once, with junk beside a request that it has answered."""
+        if replica.merges or self.obstacle is not None or not self._verifying.acquire(blocking=False):
             return
         try:
-            self._is_verified = self._is_verified or self._padding.verify(
+            replica.merges = replica.merges or self._padding.verify(
                 part.feed,
-                lambda feed: self._run_named(feed, run),
+                lambda feed: self._run_named(feed, replica.run),
                 lambda actual, expected: accuracy.error(actual, expected) <= self._tolerance,
             )
         except Exception as error:  # No request waits for this, and they can all run alone.
             logger.info("batching could not be checked on this request: %s", error)
         finally:
+            self._doubts = 0 if replica.merges else self._doubts + 1
             self._verifying.release()
-        self._doubts += not self._is_verified
-        if self._doubts == policy.BATCH_CHECKS and not self._is_verified:
+        if self._doubts == policy.BATCH_CHECKS:
             self.obstacle = f"{self._doubts} trials with junk in the padding and in other rows did not pass"
             logger.warning("requests are not merged: %s.", self.obstacle)
 

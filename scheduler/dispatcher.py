@@ -202,12 +202,12 @@ class Dispatcher:
         for each, outcome in zip(batch, outcomes, strict=True):
             _answer(each, outcome, seconds / len(batch))
         if could_merge and self._batcher is not None and request.part is not None:
-            self._batcher.verify(request.part, replica.run)
+            self._batcher.verify(request.part, replica)
         return True
 
     def _companions(self, first: Request, replica: Replica, station: _Station) -> list[Request]:
         """Take the requests that are to run with the first out of the station's queue and the line."""
-        if self._batcher is None or first.part is None or not replica.takes_any_shape:
+        if self._batcher is None or first.part is None or not replica.merges:
             return []
         reach = policy.BATCH_REACH * self._batcher.max_rows
         near = [*station.queue, *itertools.islice(self._waiting, reach)]

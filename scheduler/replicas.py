@@ -38,6 +38,8 @@ class Replica:
         self.pace = seconds
         """Recent seconds from one answer to the next, when it is kept busy and has its hardware to itself."""
         self.answered = 0
+        self.merges = False
+        """Whether it has been checked on merged requests."""
         self._seen = time.monotonic()
         self._known: tuple[Plan | None, Mapping[str, float], int] = None, {HOST_HARDWARE: 1.0}, 1
 

@@ -124,7 +124,7 @@ class Scheduler:
                 self._throughput.finish(budget)
 
     def tune_replicas(self) -> None:
-        """Look for replicas now, on the inputs that the first plan had, if any: requests are sure to come."""
+        """Look for replicas now, since requests are sure to come."""
         with self._later() as budget:
             self._serving().tune_ahead(budget)
 

@@ -33,8 +33,10 @@ from trivium.scheduler.table import PlanTable, Signature
 from trivium.scheduler.worker import WORKER, Job
 from trivium.tuner import names, policy
 from trivium.tuner.budget import Budget, Step, Steps
+from trivium.tuner.footprint import why_not_unasked
 from trivium.tuner.reasons import Origin
 from trivium.tuner.report import TrustedPlan, TuningReport, Winners
+from trivium.tuner.samples import guess_shapes, made_up_feeds
 from trivium.tuner.tuner import Tuner
 from trivium.tuner.workload import Workload
 
@@ -72,6 +74,7 @@ class ThroughputReport:
     batches: dict[int, BatchStatistics] | None = None
     """Set where the caller allows batching."""
     why_unmerged: str | None = None
+    timed_on_batches: bool = False
 
 
 class Replicated:
@@ -181,28 +184,24 @@ class Throughput:
             WORKER.finish(self._job, budget)
 
     def tune_ahead(self, budget: Budget) -> None:
-        """Search now, on the inputs that the first plan was checked on."""
-        table, first = self._table, self._loader.first
-        if first is None or not self._tunes or self._job is not None:
+        """Search now, before any traffic. If that comes to nothing, the traffic starts a search as usual."""
+        if not self._tunes or self._job is not None:
             return
-        requests = [table.inputs(feed) for feed in first.feeds]
-        key = table.signature(requests[0])
-        base = table.find(key)
-        if base is None or base.preferred.tuning.origin is Origin.TINY:
-            return
-        self._searched.add(key)
-        alike = [inputs for inputs in requests if table.signature(inputs) == key]
-        self._job = Job("tuning for throughput", self._searching(key, base, alike[:2]))
         try:
-            self.finish(budget)
+            if (start := self._without_traffic(budget)) is not None:
+                self._searched.add(start[0])
+                self._job = Job("tuning for throughput", self._searching(*start))
+                self.finish(budget)
         except TriviumError as error:
-            logger.warning("no replicas were found, so all requests take one plan: %s", error)
+            logger.info("tuning for throughput waits for real requests: %s", error)
+            self._searched.intersection_update(self._replicated)
 
     def report(self) -> ThroughputReport | None:
         report = self._replicas_report()
         if report is None or self._batcher is None:
             return report
-        return dataclasses.replace(report, batches=self.batches, why_unmerged=self._batcher.obstacle)
+        on_batches = self._reported is not None and self._reported is self._replicated.get(_ANY)
+        return dataclasses.replace(report, batches=self.batches, why_unmerged=self._batcher.obstacle, timed_on_batches=on_batches)
 
     def _replicas_report(self) -> ThroughputReport | None:
         if self._reported is not None:
@@ -318,6 +317,27 @@ class Throughput:
         steps = self._searching(key, base, requests)
         owner = weakref.proxy(self)  # Or else the job would keep a dropped graph's engines alive.
         self._job = WORKER.add(Job("tuning for throughput", steps, advance=lambda: share * owner._promised()))
+
+    def _without_traffic(self, budget: Budget) -> tuple[Signature, Route, list[Sequence[Any]]] | None:
+        """What to search on: the inputs of the first plan or, for any shapes, made-up ones."""
+        table, tuner, first = self._table, self._tuner, self._loader.first
+        if first is not None:
+            requests: list[Sequence[Any]] = [table.inputs(feed) for feed in first.feeds]
+            key = table.signature(requests[0])
+            requests = [inputs for inputs in requests if table.signature(inputs) == key][:2]
+            base = table.find(key)
+        else:
+            shapes, constraints = guess_shapes(tuner.source), tuner.constraints
+            if not constraints.may_measure or constraints.wants_fixed_shapes or tuner.shape_inputs:
+                return None
+            if why_not_unasked(tuner.specialise(shapes, {}).model):
+                return None
+            key, requests = _ANY, [table.inputs(feed) for feed in made_up_feeds(tuner.source, shapes, {})]
+            if table.general is None:
+                self._loader.route_for(requests[0], budget)
+            base = table.general
+        sized = tuner.specialise_for(Workload([table.feed(requests[0])], False))
+        return None if base is None or tuner.constraints.gains_nothing(sized) else (key, base, requests)
 
     def _searching(self, key: Signature, base: Route, requests: Sequence[Sequence[Any]]) -> Steps[None]:
         """Replicas are checked on real requests, and on the samples that the graph's own plan had to pass."""

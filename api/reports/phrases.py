@@ -57,7 +57,8 @@ def batching(report: ThroughputReport | None) -> list[str]:
     requests = {size: size * batch.runs for size, batch in report.batches.items()}
     total, most = sum(requests.values()), max(requests, default=1)
     merged = f"{total - requests.get(1, 0):,} of {total:,} requests ran in merged batches"
-    return [f"{merged}, of up to {most}." if most > 1 else f"{merged}."]
+    rates = " In the rates above, a request is a whole batch." * report.timed_on_batches
+    return [f"{merged}, of up to {most}.{rates}" if most > 1 else f"{merged}.{rates}"]
 
 
 def throughput(report: ThroughputReport | None) -> list[str]:
