@@ -126,7 +126,9 @@ def started(*arguments):
 
 
 def get(port, path):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}{path}") as reply:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+        f"http://127.0.0.1:{port}{path}"
+    ) as reply:
         return reply.read()
 
 

@@ -201,7 +201,9 @@ class Throughput:
         if report is None or self._batcher is None:
             return report
         on_batches = self._reported is not None and self._reported is self._replicated.get(_ANY)
-        return dataclasses.replace(report, batches=self.batches, why_unmerged=self._batcher.obstacle, timed_on_batches=on_batches)
+        return dataclasses.replace(
+            report, batches=self.batches, why_unmerged=self._batcher.obstacle, timed_on_batches=on_batches
+        )
 
     def _replicas_report(self) -> ThroughputReport | None:
         if self._reported is not None:
@@ -319,25 +321,29 @@ class Throughput:
         self._job = WORKER.add(Job("tuning for throughput", steps, advance=lambda: share * owner._promised()))
 
     def _without_traffic(self, budget: Budget) -> tuple[Signature, Route, list[Sequence[Any]]] | None:
-        """What to search on: the inputs of the first plan or, for any shapes, made-up ones."""
+        """What to search on: the inputs of the first plan, or else made-up ones of guessed sizes."""
         table, tuner, first = self._table, self._tuner, self._loader.first
-        if first is not None:
-            requests: list[Sequence[Any]] = [table.inputs(feed) for feed in first.feeds]
-            key = table.signature(requests[0])
-            requests = [inputs for inputs in requests if table.signature(inputs) == key][:2]
-            base = table.find(key)
-        else:
-            shapes, constraints = guess_shapes(tuner.source), tuner.constraints
-            if not constraints.may_measure or constraints.wants_fixed_shapes or tuner.shape_inputs:
+        feeds, is_typical = first.feeds if first else (), True
+        if not feeds:
+            shapes = guess_shapes(tuner.source)
+            if not tuner.constraints.may_measure or tuner.shape_inputs:
                 return None
             if why_not_unasked(tuner.specialise(shapes, {}).model):
                 return None
-            key, requests = _ANY, [table.inputs(feed) for feed in made_up_feeds(tuner.source, shapes, {})]
-            if table.general is None:
-                self._loader.route_for(requests[0], budget)
-            base = table.general
-        sized = tuner.specialise_for(Workload([table.feed(requests[0])], False))
-        return None if base is None or tuner.constraints.gains_nothing(sized) else (key, base, requests)
+            # A batch of one is a fair guess. A length or a width is not.
+            feeds, is_typical = (
+                made_up_feeds(tuner.source, shapes, {}),
+                shapes == guess_shapes(tuner.source, 1),
+            )
+        key = table.signature(table.inputs(feeds[0]))
+        requests = [inputs for inputs in map(table.inputs, feeds) if table.signature(inputs) == key][:2]
+        if tuner.constraints.gains_nothing(tuner.specialise_for(Workload(feeds, False))):
+            return None
+        base = table.find(key) or self._loader.route_for(requests[0], budget)
+        if is_typical:
+            return key, base, list(requests)
+        general = None if tuner.constraints.wants_fixed_shapes else table.general
+        return general and (_ANY, general, list(requests))
 
     def _searching(self, key: Signature, base: Route, requests: Sequence[Sequence[Any]]) -> Steps[None]:
         """Replicas are checked on real requests, and on the samples that the graph's own plan had to pass."""

@@ -135,7 +135,7 @@ def serve(
     from trivium.serving.access_log import AccessLog
     from trivium.serving.admission import Queue
     from trivium.serving.endpoint import Endpoint
-    from trivium.serving.repository import find_models, memory_shares
+    from trivium.serving.repository import divide_memory, find_models
     from trivium.serving.served import ServedModel
     from trivium.serving.server import Server, listen
 
@@ -145,12 +145,11 @@ def serve(
             f"--inputs, --input, --shape, --pin, --plan and --profile describe one model, and there are "
             f"{len(found)}. Drop them, or give that model a server of its own."
         )
-    jobs = {name: Job(context.create(isolate=True), path, inputs, quiet=True) for name, path in found.items()}
-    shares = (
-        dict.fromkeys(jobs, 1.0)
-        if cluster.uses_ray
-        else memory_shares({n: j.source for n, j in jobs.items()})
-    )
+    shared = context.create(isolate=True)
+    jobs = {name: Job(shared, path, inputs, quiet=True) for name, path in found.items()}
+    if not cluster.uses_ray:
+        for name, own in divide_memory(shared, {name: job.source for name, job in jobs.items()}).items():
+            jobs[name].context = own
     models = [
         ServedModel(
             name,
@@ -175,7 +174,7 @@ def serve(
                         "max_batch": limit.max_batch,
                         "latency_target": limit.latency_target,
                     }
-                    graph = stack.enter_context(_compile(job, keywords, cluster, shares[model.name]))
+                    graph = stack.enter_context(_compile(job, keywords, cluster))
                     server.call(model.start, graph)
         except BaseException:
             server.stop(0)
@@ -193,9 +192,7 @@ def serve(
         raise typer.Exit(1)
 
 
-def _compile(
-    job: Job, keywords: dict[str, Any], cluster: ClusterFlags, share: float
-) -> Graph | DistributedGraph:
+def _compile(job: Job, keywords: dict[str, Any], cluster: ClusterFlags) -> Graph | DistributedGraph:
     if not cluster.uses_ray:
         graph = job.context.compile(job.source, **keywords)
         scheduler_of(graph).tune_replicas()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from trivium.context import Context, inventory_of
 from trivium.graph.errors import DataError, UnsupportedError
 from trivium.graph.model import Model
 from trivium.profiles.machine import memory_capacity
@@ -13,6 +15,8 @@ from trivium.serving.limits import check_name, fit_name, name_of
 
 _EVEN_SHARE = 0.1
 """So much of a device's memory is divided evenly, since a model with few weights still has tensors."""
+_LEAST_BYTES = 2
+"""A limit of 1 would mean all of the memory."""
 
 
 def find_models(paths: Sequence[str], names: Sequence[str] = ()) -> dict[str, str]:
@@ -34,22 +38,26 @@ def find_models(paths: Sequence[str], names: Sequence[str] = ()) -> dict[str, st
     return models
 
 
-def memory_shares(models: Mapping[str, Model]) -> dict[str, float]:
-    """The share of each device's memory that each model may use. If all weights fit a device, each does.
+def divide_memory(context: Context, models: Mapping[str, Model]) -> dict[str, Context]:
+    """A context for each model, with its share of what `context` may use of each device's memory.
 
     Raises `UnsupportedError` if the weights of several models do not fit this machine together.
     """
+    if len(models) == 1:
+        return dict.fromkeys(models, context)
     total, capacity = sum(model.weight_bytes for model in models.values()), memory_capacity()
-    if len(models) > 1 and total > capacity:
+    if total > capacity:
         raise UnsupportedError(
             f"the {len(models)} models have {wording.size(total)} of weights together, but this machine has "
             f"{wording.size(capacity)} of memory. Serve fewer here."
         )
-    even = 1 / len(models)
-    return {
-        name: _EVEN_SHARE * even + (1 - _EVEN_SHARE) * (model.weight_bytes / total if total else even)
-        for name, model in models.items()
-    }
+    options, even, contexts = inventory_of(context).options, 1 / len(models), {}
+    for name, model in models.items():
+        share = _EVEN_SHARE * even + (1 - _EVEN_SHARE) * (model.weight_bytes / total if total else even)
+        limit = options.memory_limit or 1.0
+        own = share * limit if isinstance(limit, float) else max(_LEAST_BYTES, int(share * limit))
+        contexts[name] = Context(dataclasses.replace(options, memory_limit=own))
+    return contexts
 
 
 def _models_at(path: str) -> list[tuple[str, str]]:

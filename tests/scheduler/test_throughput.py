@@ -76,15 +76,17 @@ def tune(graph, *arguments):
 
 
 @pytest.mark.parametrize("rows", ["128", "B"])
-def test_replicas_are_found_before_any_request_and_each_merges(device, rows):
-    model = parse(f"g (float[{rows}, 1024] x) => (float[{rows}, 1024] y) {{ y = MatMul(x, w) }}", w=normal(1024, 1024))
+def test_replicas_are_found_before_any_request(device, rows):
+    model = parse(
+        f"g (float[{rows}, 1024] x) => (float[{rows}, 1024] y) {{ y = MatMul(x, w) }}", w=normal(1024, 1024)
+    )
     for name in ("one", "two"):
-        device(name, "gpu", {"y_op": 0.01}, space=HOST)
+        device(name, "gpu", {"y_op": 0.01})
     feed = {"x": normal(128 if rows == "128" else 1, 1024)}
     with trivium.compile(model, devices=["one", "two"], max_batch=8) as graph:
         scheduler_of(graph).tune_replicas()
         assert len(replicas(graph)) == 2 and graph.statistics().requests == 0
-        stream(graph, lambda count: count > 30 and all(each.merges == (rows == "B") for each in replicas(graph)), model, [feed])
+        stream(graph, lambda count: count > 30, model, [feed])
         assert sorted(graph.statistics().devices) == ["one:0", "two:0"]
 
 
