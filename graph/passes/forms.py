@@ -290,6 +290,13 @@ def _tile(draft: Draft) -> str:
     return value
 
 
+def _concat_nonempty(draft: Draft) -> str:
+    """A decoder's first step joins an empty cache to new keys, and NPUs take no empty tensor."""
+    kept = [name for name in draft.inputs if 0 not in (draft.model.types[name].shape or ())]
+    require(0 < len(kept) < len(draft.inputs))
+    return draft.add("Concat", *kept, **draft.attributes) if len(kept) > 1 else kept[0]
+
+
 def _depth_to_space(draft: Draft) -> str:
     require(draft.type.is_static and draft.rank == 4 and 0 not in draft.type.sizes)
     (batch, channels, height, width), block = draft.type.sizes, draft.attributes["blocksize"]
@@ -354,6 +361,7 @@ _RULES = _table(
     "",
     {
         "CastLike": {"cast": _cast_like},
+        "Concat": {"nonempty": _concat_nonempty},
         "DepthToSpace": {"transpose": _depth_to_space},
         "Dropout": {"identity": _dropout},
         "Flatten Squeeze Unsqueeze": {"reshape": _reshape},

@@ -60,13 +60,16 @@ def test_pads(mode, pads):
         ("Tile(x, repeats)", "concat", 21),
         ("DepthToSpace <blocksize = 2> (x)", "transpose", 21),
         ("Dropout(x)", "identity", 21),
+        ("Concat <axis = 2> (empty, x)", "nonempty", 21),
+        ("Concat <axis = -2> (x, empty, x)", "nonempty", 21),
+        ("Concat <axis = 2> (x, x)", "", 21),
         ("com.microsoft.FastGelu(x, v)", "arithmetic", 21),
         ("com.microsoft.BiasGelu(x, v)", "arithmetic", 21),
         ("com.microsoft.QuickGelu(x)", "arithmetic", 21),
     ],
 )
 def test_forms(node, names, opset):
-    check(node, names, opset, v=floats(12), repeats=np.array([2, 1, 1, 3]))
+    check(node, names, opset, v=floats(12), repeats=np.array([2, 1, 1, 3]), empty=floats(1, 4, 0, 12))
 
 
 def test_several_outputs():
