@@ -119,8 +119,8 @@ class Buckets:
                 dict.fromkeys(each.device.label for each in route.active.plan.subgraphs) if route else ()
             )
             sizes = "any size" if bucket.point is None else f"up to {ladder.describe(bucket.point)}, padded,"
-            lower = f" if their work is at least {bucket.least_work:,}" if bucket.least_work else ""
-            upper = "" if bucket.most_work is None else f" if their work is below {bucket.most_work:,}"
+            lower = f" if they take over {_amount(bucket.least_work)}" if bucket.least_work else ""
+            upper = "" if bucket.most_work is None else f" if they take under {_amount(bucket.most_work)}"
             notes.append(f"Requests of {sizes} run on {', '.join(devices)}{lower}{upper}.")
         return notes + [f"{cause}." for cause in self.obstacles()]
 
@@ -146,3 +146,7 @@ class Buckets:
         return min(
             meant, key=lambda each: -math.inf if each.point is None else ladder.work(each.point), default=None
         )
+
+
+def _amount(work: int) -> str:
+    return f"about {float(f'{work:.2g}'):,.0f} multiply-adds"

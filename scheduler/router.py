@@ -60,7 +60,7 @@ class Router:
     def is_bucketed(self, inputs: Sequence[Any]) -> bool:
         """Whether these inputs run in a bucket, or may be about to, and not on a plan of their own."""
         table, signature = self._table, self._table.signature(inputs)
-        if not table.tuner.is_open or table.latest is None or table.fixed(signature) is not None:
+        if not table.tuner.is_open or table.fixed(signature) is not None:
             return False
         return self._buckets.find(signature) is not None or self._bucketing.is_asked
 

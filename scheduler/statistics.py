@@ -81,6 +81,11 @@ class Usage:
         self._specialised: SpecialisedModel | None = specialised
         self._parts: dict[Device, tuple[float, float]] = {}
 
+    @property
+    def identity(self) -> tuple[str, str]:
+        """Equal for plans that a user could not tell apart, such as one that was compiled again."""
+        return self.name, repr(self.shapes)
+
     def parts(self) -> dict[Device, tuple[float, float]]:
         """For each device, its part of a request's time and its part of the arithmetic."""
         if (specialised := self._specialised) is not None:
@@ -114,7 +119,10 @@ class Ledger:
 
     def statistics(self, tuning_seconds: float, *, tuned: bool) -> Statistics:
         used = [usage for usage in self._usages() if usage.requests]
-        plans = [PlanStatistics(u.name, u.shapes, u.requests, u.seconds, _by_device([u])) for u in used]
+        alike = defaultdict(list)
+        for usage in used:
+            alike[usage.identity].append(usage)
+        plans = list(map(_as_one_plan, alike.values()))
         requests, seconds = sum(each.requests for each in plans), sum(each.seconds for each in plans)
         return Statistics(requests, seconds, plans, _by_device(used), self.failovers, tuning_seconds, tuned)
 
@@ -129,7 +137,7 @@ class Ledger:
             usage.parts()
             if len(self._retired) >= _MOST_RETIRED:
                 usage.shapes = None
-            earlier = self._retired.setdefault((usage.name, repr(usage.shapes)), usage)
+            earlier = self._retired.setdefault(usage.identity, usage)
             if earlier is not usage:
                 earlier.requests += usage.requests
                 earlier.seconds += usage.seconds
@@ -147,6 +155,11 @@ def arithmetic_shares(specialised: SpecialisedModel, plan: Plan) -> dict[Device,
         amounts[device] += work[name].arithmetic if name in work else 0
     total = sum(amounts.values())
     return {device: amount / total if total else 1 / len(devices) for device, amount in amounts.items()}
+
+
+def _as_one_plan(usages: list[Usage]) -> PlanStatistics:
+    requests, seconds = sum(each.requests for each in usages), sum(each.seconds for each in usages)
+    return PlanStatistics(usages[0].name, usages[0].shapes, requests, seconds, _by_device(usages))
 
 
 def _by_device(usages: list[Usage]) -> dict[str, DeviceStatistics]:

@@ -10,7 +10,7 @@ import pytest
 
 import trivium
 from tests.graph.open_models import layered, request
-from tests.graphs import assert_right, normal, parse
+from tests.graphs import assert_right, expected, normal, parse
 from tests.inspecting import settle, table
 from trivium.graph.onnx.export import to_proto
 from trivium.graph.padding import analysis
@@ -132,6 +132,28 @@ def test_map_and_samples_get_buckets(made_up):
     for outputs, feed in zip(graph.map(feeds), feeds, strict=True):
         np.testing.assert_allclose(outputs["y"], graph.run(feed)["y"], atol=1e-5, strict=True)
     assert list(graph.statistics().devices) == [gpu.device.id]
+
+
+@pytest.mark.parametrize(("shapes", "compiled_for"), [("static", {"x": (1, 16, 256)}), ("open", None)])
+def test_dispatch_serves_changing_shapes_with_one_plan(made_up, shapes, compiled_for):
+    gpu, context = made_up(shapes=shapes), trivium.create_context(prefer="madeup")
+    graph = context.compile(TOKENS)
+    for count in (9, 5, 12):
+        x, y = (context.create_tensor([1, count, 256]) for _ in range(2))
+        context.write_tensor(x, tokens(count)["x"])
+        context.dispatch(graph, {"x": x}, {"y": y})
+        np.testing.assert_allclose(context.read_tensor(y), expected(TOKENS, tokens(count))["y"], atol=1e-4)
+    (plan,) = graph.statistics().plans
+    assert (plan.shapes, plan.requests, list(plan.devices)) == (compiled_for, 3, [gpu.device.id])
+    assert gpu.compiles == 1
+
+
+def test_an_empty_cache_does_not_cut_the_first_step_of_a_decoder():
+    text = """g (float[1, n, 256] x, float[1, p, 256] past) => (float[1, m, 256] y) {
+        a = MatMul(x, w)  present = Concat <axis = 1> (past, a)  y = MatMul(present, w) }"""
+    model = parse(text, w=normal(256, 256, scale=1 / 16))
+    graph = trivium.compile(model, emulate=True, prefer="npu")
+    assert kinds(graph, model, [tokens(5) | {"past": normal(1, 0, 256)}], 1e-2) == ["npu"]
 
 
 def test_a_saved_plan_brings_its_buckets(made_up, tmp_path):
