@@ -53,7 +53,7 @@ class LatencyTuning:
         self._copyable = _FREE_BYTES
         self._savings: Savings | None = None
         self._served = self._spent = self._longest_search = 0.0
-        self._calls = 0
+        self._calls = self._failed_checks = 0
         self._lock = threading.Lock()
 
     @property
@@ -78,6 +78,8 @@ class LatencyTuning:
         if (not stands_in and not self.can_better(route)) or not self._lock.acquire(blocking=False):
             return
         try:
+            if self._failed_checks != self._table.ledger.failed_checks:
+                self._start_again()
             self._keep_sample(signature, inputs, seconds)
             tally = self._count(signature, seconds)
             if route is self._table.general:
@@ -119,6 +121,11 @@ class LatencyTuning:
     @property
     def _has_no_errand(self) -> bool:
         return self._errand is None or self._errand.is_done
+
+    def _start_again(self) -> None:
+        """A plan was found wrong. Searches so far were not checked on that request, so they do not count."""
+        self._failed_checks, self._spent, self._job = self._table.ledger.failed_checks, self.seconds, None
+        self._searched.clear()
 
     def _keep_sample(self, signature: Signature, inputs: Sequence[Any], seconds: float) -> None:
         """The latest request with new shapes, unless those come so often that copying would slow them."""

@@ -15,12 +15,15 @@ from typing import Any
 from trivium.graph.errors import DeviceError, TriviumError, UnsupportedError
 from trivium.partitioner.plan import Subgraph
 from trivium.runtime.frame import Frame, StepFailure, StepRefusal
+from trivium.scheduler.checks import LiveChecks
 from trivium.scheduler.statistics import Ledger
 from trivium.scheduler.traffic import TRAFFIC
 from trivium.scheduler.worker import WORKER, Job
-from trivium.tuner import policy
+from trivium.tuner import names, policy
 from trivium.tuner.budget import Budget, Step, Steps
+from trivium.tuner.reasons import Caution
 from trivium.tuner.report import PlanReport, TrustedPlan
+from trivium.tuner.samples import Feed
 from trivium.tuner.timing import one_at_a_time, paired
 from trivium.tuner.tuner import Tuner
 from trivium.tuner.workload import Workload
@@ -32,9 +35,15 @@ class Route:
     """Runs requests on `active`: the preferred plan, or one without the devices that are in trouble."""
 
     def __init__(
-        self, tuner: Tuner, ledger: Ledger, preferred: TrustedPlan, *, watch_speed: bool = True
+        self,
+        tuner: Tuner,
+        ledger: Ledger,
+        checks: LiveChecks,
+        preferred: TrustedPlan,
+        *,
+        watch_speed: bool = True,
     ) -> None:
-        self._tuner, self._ledger = tuner, ledger
+        self._tuner, self._ledger, self._checks = tuner, ledger, checks
         self.preferred = preferred
         self.avoided: dict[str, str] = {}
         """Why each device is out of use now."""
@@ -56,6 +65,8 @@ class Route:
         active, usage, start = self.active, self._usage, TRAFFIC.enter()
         try:
             outputs = active.program.run(active.inputs(inputs))
+            if active.narrow_devices:
+                self._checks.before_answering(self, active, inputs, outputs)
         except (StepFailure, StepRefusal) as trouble:
             active, outputs = self._recover(active, trouble, inputs)
             usage = self._ledger.usage(active)
@@ -63,6 +74,10 @@ class Route:
             seconds = TRAFFIC.leave(start)
         usage.requests += 1
         usage.seconds += seconds
+        checks = self._checks
+        checks.served += seconds
+        if checks.served >= checks.due:
+            checks.look(self, active, inputs, outputs, seconds)
         if self.avoided:
             self._when_due("trying a device again", self._retry, inputs)
         elif self._watch is not None and self._watch.is_lastingly_slow(start, seconds):
@@ -81,6 +96,23 @@ class Route:
         self._usage.requests += 1
         self._usage.seconds += seconds
         return outputs
+
+    def distrust(self, plan: TrustedPlan, feed: Feed, cause: str) -> None:
+        """Leave a plan that got this request wrong, for one that is verified on it too."""
+        outcome = "It has left that plan, and checks every later one on that request"
+        with self._lock:
+            try:
+                replacement = self._tuner.replacement(plan, feed, frozenset(self.avoided))
+            except (UnsupportedError, DeviceError) as error:
+                outcome = f"No other plan can take over ({error}), so such requests may be answered wrongly"
+            else:
+                self._ledger.failovers += 1
+                self._detours.clear()
+                if plan is self.active:
+                    (self._use if self.avoided else self._return_to)(replacement)
+        name = names.by_settings(plan.specialised, plan.plan)
+        message = f"Trivium found {name} wrong on a request unlike its samples: {cause}. {outcome}."
+        self._ledger.warn(Caution.WRONG_ANSWER, message)
 
     def report(self) -> PlanReport:
         return dataclasses.replace(self.active.report, avoided=dict(self.avoided))
@@ -101,14 +133,19 @@ class Route:
         """The plan that answers in the end, and its outputs."""
         refusing: frozenset[str] = frozenset()
         while True:
-            if isinstance(trouble, StepRefusal):
+            if isinstance(trouble, StepRefusal) and not refusing and plan is not self.active:
+                plan = self.active  # The plan has just been left.
+            elif isinstance(trouble, StepRefusal):
                 refusing |= trouble.devices
                 plan = self._detour(trouble, refusing, inputs)
             else:
                 self._leave_failed(plan, trouble, inputs)
                 plan, refusing = self.active, frozenset()
             try:
-                return plan, plan.program.run(plan.inputs(inputs))
+                outputs = plan.program.run(plan.inputs(inputs))
+                if plan.narrow_devices:
+                    self._checks.before_answering(self, plan, inputs, outputs)
+                return plan, outputs
             except (StepFailure, StepRefusal) as more:
                 trouble = more
 
@@ -127,7 +164,7 @@ class Route:
         with self._lock:
             if self.active is not failed and failed not in self._detours.values():
                 return
-            names = ", ".join(sorted(failure.devices))
+            lost = ", ".join(sorted(failure.devices))
             if failure.devices <= self.avoided.keys():
                 raise DeviceError(str(failure)) from failure
             avoided = self.avoided | dict.fromkeys(failure.devices, f"it failed during a run: {failure}")
@@ -136,7 +173,7 @@ class Route:
             except (UnsupportedError, DeviceError) as error:
                 self._recompile_alone()
                 raise DeviceError(
-                    f"{names} failed during a run, and no other allowed device can take its work: {failure}"
+                    f"{lost} failed during a run, and no other allowed device can take its work: {failure}"
                 ) from error
             self._lost = True
             self._leave(replacement, avoided)

@@ -17,6 +17,7 @@ from trivium.scheduler.loading import Loader
 from trivium.scheduler.route import Route
 from trivium.scheduler.table import PlanTable, Signature
 from trivium.tuner.budget import Budget
+from trivium.tuner.report import TrustedPlan
 
 logger = logging.getLogger(__name__)
 
@@ -36,13 +37,13 @@ class Router:
     ) -> None:
         self._table, self._loader, self._tuning, self._later = table, loader, tuning, later
         self._buckets, self._bucketing = buckets, bucketing
-        self._only: Route | None = None
-        """The route of every request, once a model with static shapes has its final plan."""
+        self._final: TrustedPlan | None = None
+        """The plan of every request, once a model with static shapes is tuned."""
         self._has_warned = False
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
-        table, route = self._table, self._only
-        if route is not None and route is table.general:
+        table, route = self._table, self._table.general
+        if route is not None and route.preferred is self._final:
             table.latest = route
             return route.run(inputs)
         signature = table.signature(inputs)
@@ -113,6 +114,6 @@ class Router:
         start = time.perf_counter()
         outputs = route.run(inputs)
         self._tuning.observe(route, signature, inputs, time.perf_counter() - start)
-        if not (table.tuner.is_open or self._tuning.can_better(route)):
-            self._only = route
+        plan = route.preferred
+        self._final = None if table.tuner.is_open or self._tuning.can_better(route) else plan
         return outputs

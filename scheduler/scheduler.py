@@ -187,6 +187,7 @@ class Scheduler:
         """Fail the requests that have not started, and wait for the others and for any step of tuning."""
         self._latency.cancel()
         self._bucketing.cancel()
+        self._table.checks.cancel()
         if self._throughput is not None:
             self._throughput.close()
 

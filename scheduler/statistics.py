@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from trivium.partitioner.plan import Plan
 from trivium.providers.interface import Device
 from trivium.runtime.specialised import SpecialisedModel
 from trivium.tuner import names
+from trivium.tuner.reasons import Caution
 from trivium.tuner.report import TrustedPlan
 
 _MOST_RETIRED = 64
@@ -61,7 +63,11 @@ class Statistics:
     devices: dict[str, DeviceStatistics]
     """By device id, over all plans."""
     failovers: int
-    """How often a device was left for failing or for turning slow."""
+    """How often a device was left for failing, for turning slow or for a wrong answer."""
+    checks: int
+    """How many requests were run again on the reference, and compared."""
+    failed_checks: int
+    check_seconds: float
     tuning_seconds: float
     """Spent on tuning since `compile` returned."""
     tuned: bool
@@ -101,7 +107,9 @@ class Ledger:
     """Every plan that a graph has had."""
 
     def __init__(self) -> None:
-        self.failovers = 0
+        self.failovers = self.checks = self.failed_checks = 0
+        self.check_seconds = 0.0
+        self._cautioned: set[Caution] = set()
         self.left: set[str] = set()
         """The devices that the user has been warned about."""
         self._live: list[tuple[weakref.ref[object], Usage]] = []
@@ -117,6 +125,12 @@ class Ledger:
             self._live.append((weakref.ref(trusted.program), usage := Usage(trusted)))
             return usage
 
+    def warn(self, caution: Caution, message: str) -> None:
+        """Unless the user has had this kind of warning about the graph."""
+        if caution not in self._cautioned:
+            self._cautioned.add(caution)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
     def statistics(self, tuning_seconds: float, *, tuned: bool) -> Statistics:
         used = [usage for usage in self._usages() if usage.requests]
         alike = defaultdict(list)
@@ -124,7 +138,10 @@ class Ledger:
             alike[usage.identity].append(usage)
         plans = list(map(_as_one_plan, alike.values()))
         requests, seconds = sum(each.requests for each in plans), sum(each.seconds for each in plans)
-        return Statistics(requests, seconds, plans, _by_device(used), self.failovers, tuning_seconds, tuned)
+        checks = self.checks, self.failed_checks, self.check_seconds
+        return Statistics(
+            requests, seconds, plans, _by_device(used), self.failovers, *checks, tuning_seconds, tuned
+        )
 
     def _usages(self) -> list[Usage]:
         return [*list(self._retired.values()), *(usage for _, usage in self._live)]

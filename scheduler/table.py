@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from trivium.scheduler.checks import LiveChecks
 from trivium.scheduler.route import Route
 from trivium.scheduler.statistics import Ledger
 from trivium.tuner import policy
@@ -23,6 +24,7 @@ class PlanTable:
 
     def __init__(self, tuner: Tuner) -> None:
         self.tuner, self.ledger = tuner, Ledger()
+        self.checks = LiveChecks(tuner, self.ledger)
         self.general: Route | None = None
         self.latest: Route | None = None
         """The route that reports describe: that of the latest request or, before any, of the samples."""
@@ -95,6 +97,8 @@ class PlanTable:
                 self.general = route
             if old is not None and self.latest is old:
                 self.latest = route
+        for caution, message in plan.tuning.cautions.items():
+            self.ledger.warn(caution, message)
         return route
 
     def remove(self, signature: Signature) -> None:
@@ -105,4 +109,4 @@ class PlanTable:
 
     def route(self, plan: TrustedPlan, *, watch_speed: bool = True) -> Route:
         """A route that is counted in the graph's statistics, but that the table does not hold."""
-        return Route(self.tuner, self.ledger, plan, watch_speed=watch_speed)
+        return Route(self.tuner, self.ledger, self.checks, plan, watch_speed=watch_speed)

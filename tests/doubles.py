@@ -41,6 +41,8 @@ class MadeUp(Provider, Memory):
         """Operator types or operation names, as are the next two."""
         self.wrong = set()
         self.uncompilable = set()
+        self.wrong_on = lambda inputs: True
+        """Which of a subgraph's inputs bring out the faults in `wrong`."""
         self.noise = {}
         """The relative error of an operation at any precision but those in `exact_at`."""
         self.exact_at = ("f32",)
@@ -104,7 +106,8 @@ class _Executable(DeviceExecutable):
             for piece, executable in self.pieces:
                 (op,) = piece.operations
                 results = executable.run([values[name] for name in piece.inputs])
-                factor = 1.5 if self.provider.wrong & {op.name, op.op_type} else 1
+                is_wrong = self.provider.wrong & {op.name, op.op_type} and self.provider.wrong_on(arrays)
+                factor = 1.5 if is_wrong else 1
                 if self.precision not in self.provider.exact_at:
                     factor *= 1 + self.provider.noise.get(op.name, 0)
                 values |= {

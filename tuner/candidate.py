@@ -15,8 +15,8 @@ from trivium.runtime.specialised import SpecialisedModel
 from trivium.tuner.acceptance import Complexity
 from trivium.tuner.reasons import Outcome
 from trivium.tuner.report import Trial, TrustedPlan
+from trivium.tuner.verify.difference import Difference
 from trivium.tuner.verify.verdict import Goal
-from trivium.tuner.verify.verifier import Difference
 
 
 class Priority(Enum):

@@ -19,6 +19,21 @@ ROUNDING = 10
 """An error under this many times the tolerance is taken for rounding before it is taken for a fault."""
 NEAR_MISS = 3
 """On made-up inputs, the only possible plan may miss by this factor and still be judged on real ones."""
+UNRELATED = 1.0
+"""An error as large as the values themselves says only that two answers are unrelated."""
+WORTH_A_WARNING = 0.1
+"""The user is told if being exact costs more than this part of the speed."""
+
+# Checks on live requests
+
+CHECKING_SHARE, LOOKING_SHARE = 0.015, 0.005
+"""The parts of a graph's request time for rerunning requests on the reference, and for choosing which."""
+CHECKING_ADVANCE = 0.1
+"""What a check of an unusual request may borrow, so that a small model's fault is found at once."""
+FAR_ABOVE, FAR_BELOW = 2.0, 64.0
+"""An input is unusual if it is so many times larger, or smaller, than any that a plan was verified on."""
+MOST_WAITING_CHECKS, MOST_COUNTEREXAMPLES = 3, 4
+"""Each holds a copy of a request, and each counterexample lengthens every later verification."""
 
 # Timing
 

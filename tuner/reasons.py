@@ -26,6 +26,14 @@ class Origin(Enum):
         return self not in (Origin.PROVISIONAL, Origin.UNTUNED, Origin.BEST_SO_FAR)
 
 
+class Caution(StrEnum):
+    """What a user is warned of, once for each graph."""
+
+    AMPLIFIES = auto()
+    EXACTNESS_COSTS = auto()
+    WRONG_ANSWER = auto()
+
+
 class Outcome(StrEnum):
     """What became of a candidate."""
 

@@ -15,7 +15,8 @@ from trivium.providers.interface import Settings
 from trivium.runtime.program import Program
 from trivium.runtime.specialised import SpecialisedModel
 from trivium.tuner.budget import Step
-from trivium.tuner.reasons import Origin, Outcome, Wish
+from trivium.tuner.reasons import Caution, Origin, Outcome, Wish
+from trivium.tuner.verify.ranges import Range, computes_narrowly
 
 if TYPE_CHECKING:
     from trivium.partitioner.plan_file import SavedPlan
@@ -38,6 +39,8 @@ class Trial(msgspec.Struct):
     spread: float | None = None
     error: float | None = None
     """`None` where it was not checked, or differs in more than rounding."""
+    overall: float | None = None
+    """The error in the model's outputs, where `error` is only that of the worst region."""
 
 
 class TuningReport(msgspec.Struct, kw_only=True):
@@ -62,6 +65,12 @@ class TuningReport(msgspec.Struct, kw_only=True):
     cuts: dict[str, str] = {}
     """Why a subgraph starts at this operation, where neither a cost, a refusal nor a wish says so."""
     notes: list[str] = []
+    cautions: dict[Caution, str] = {}
+    """The notes that deserve a warning."""
+    ranges: dict[str, Range] = {}
+    """Of the float inputs that it was verified on."""
+    is_finite: bool = False
+    """Whether their outputs are known to have had no NaN or infinity."""
     profile: str = ""
     """The costs and refusals that it was planned with, as the text of a profile, if any were needed."""
 
@@ -137,6 +146,11 @@ class TrustedPlan:
     @property
     def report(self) -> PlanReport:
         return PlanReport(self.specialised, self.plan, self.tuning)
+
+    @cached_property
+    def narrow_devices(self) -> frozenset[str]:
+        """The ids of the devices on which it computes in 16 or 8 bits."""
+        return frozenset(each.device.id for each in self.plan.subgraphs if computes_narrowly(each))
 
     def inputs(self, given: Sequence[Any]) -> Sequence[Any]:
         """Those of the model's inputs that the program still needs."""

@@ -162,7 +162,8 @@ class Search:
             )
             candidate.trial.error = max(each.trial.error or 0.0 for each in candidate.replicas)
         candidate.lossy |= self._adds_half_precision(candidate)
-        verdict = (candidate.goal or self.goal).judge(candidate.difference.error, lossy=candidate.lossy)
+        goal, difference = candidate.goal or self.goal, candidate.difference
+        verdict = goal.judge(difference.error, lossy=candidate.lossy, is_usual=difference.is_usual)
         candidate.verified = verdict.passes
         return verdict
 
@@ -329,6 +330,7 @@ class Search:
         has_choice = any(len(each) > 1 for each in self.support.choices(specialised).possible.values())
         difference = candidate.difference = verifier.check(specialised, candidate.program, probe=has_choice)
         candidate.trial.error = difference.error if math.isfinite(difference.error) else None
+        candidate.trial.overall = difference.overall and min(difference.overall, policy.UNRELATED)
         near_miss = verifier.tolerance < difference.error < policy.NEAR_MISS * verifier.tolerance
         if near_miss and verifier.made_up and not (has_choice or self.finalists):
             # Noise can be far worse conditioned than real data, and there is no other plan to turn to.

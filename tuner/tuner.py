@@ -25,7 +25,7 @@ from trivium.providers.interface import Device, Store
 from trivium.runtime.compiler import CompileFailure
 from trivium.runtime.frame import Residence
 from trivium.runtime.heap import return_memory
-from trivium.runtime.plans import unpriced
+from trivium.runtime.plans import devices_of, groups_of, unpriced
 from trivium.runtime.specialised import Shapes, SpecialisedModel, folded_for, needed_for
 from trivium.tuner import policy, record, saved
 from trivium.tuner.budget import Budget, Step
@@ -64,6 +64,7 @@ class Tuner:
         check_growth(self.general)
         tolerance = tolerance_for(source, inventory.options, options)
         self.constraints = Constraints(inventory.naming(options.pin.values()), options, tolerance, store)
+        self._samples: Sequence[Feed] = ()
         self.shape_inputs = shape_inputs(self.general)
         """The inputs whose values fix shapes."""
         types = source.types
@@ -85,6 +86,7 @@ class Tuner:
 
         `in_use` serves the workload meanwhile. Without `stepwise`, only the best plan is given and cached.
         """
+        self._samples = self._samples or (() if workload.avoid else workload.samples)
         return budget.metered(self._tune(workload, budget, in_use, stepwise))
 
     def plan(self, workload: Workload, budget: Budget, in_use: TrustedPlan | None = None) -> TrustedPlan:
@@ -136,6 +138,18 @@ class Tuner:
 
         verifier = verifier_for(self.constraints, self.source, workload.feeds, self.constraints.compiler())
         return dataclasses.replace(workload, verifier=verifier)
+
+    def replacement(self, wrong: TrustedPlan, feed: Feed, avoid: frozenset[str]) -> TrustedPlan:
+        """A first plan that is right on this request too, which joins the samples of all later plans."""
+        counterexamples = self.constraints.counterexamples
+        counterexamples[:] = [*counterexamples, feed][-policy.MOST_COUNTEREXAMPLES :]
+        workload = Workload([feed, *self._samples], wrong.specialised.fixed, untuned=True, avoid=avoid)
+        plan = self.plan(workload, Budget(0))
+        if groups_of(plan.plan) != groups_of(wrong.plan):
+            return plan
+        # The fault did not show again, so it cannot be pinned on a region.
+        suspects = {device.id for device in devices_of(wrong.plan) if device.role == "engine"}
+        return self.plan(dataclasses.replace(workload, avoid=avoid | suspects), Budget(0))
 
     def recompiled(self, trusted: TrustedPlan) -> TrustedPlan:
         program = self.constraints.compiler().program(trusted.specialised, trusted.plan)
@@ -247,7 +261,8 @@ class Tuner:
     # Details
 
     def _tune(self, workload: Workload, budget: Budget, in_use: TrustedPlan | None, stepwise: bool) -> Events:
-        if (given := self.constraints.options.plan) is not None and self.fits_saved_plan(workload):
+        given = self.constraints.options.plan
+        if given is not None and self.fits_saved_plan(workload) and not self.constraints.counterexamples:
             plan = self.load_saved(given, workload)
             yield Winners((plan,), plan.tuning)
             return
@@ -313,6 +328,7 @@ class Tuner:
         if tuning is None or (rival is None and any(each.plan is None for each in earlier.winners)):
             return None
         unseen = workload.chosen and record.digest(workload.samples) != earlier.samples
+        unseen |= bool(self.constraints.counterexamples)
         try:
             for winner in earlier.winners:
                 if winner.plan is None:
@@ -369,7 +385,7 @@ class Tuner:
                     f"the plan is not within tolerance {self.constraints.tolerance:g} here: {difference}. "
                     "`trivium verify` finds where; or loosen tolerance=, or tune again."
                 )
-            verifier.describe(report.tuning, specialised, difference.error)
+            verifier.describe(report.tuning, specialised, difference.error, difference.overall)
             return_memory(self.source)
         return TrustedPlan(specialised, program, report.tuning)
 

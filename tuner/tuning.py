@@ -19,12 +19,12 @@ from trivium.runtime.specialised import SpecialisedModel
 from trivium.tuner import candidates, checkpoint, policy, record
 from trivium.tuner.budget import Budget, Steps
 from trivium.tuner.candidate import Candidate
-from trivium.tuner.candidates import baseline
+from trivium.tuner.candidates import baseline, inexact
 from trivium.tuner.checkpoint import Restore
 from trivium.tuner.footprint import check_capacity
 from trivium.tuner.objectives import Latency, Objective, Throughput
 from trivium.tuner.planner import Planner, profile_origin
-from trivium.tuner.reasons import Origin
+from trivium.tuner.reasons import Caution, Origin
 from trivium.tuner.record import Record, Winner
 from trivium.tuner.report import Events, TrustedPlan, TuningReport, Winners
 from trivium.tuner.search import Search
@@ -178,7 +178,10 @@ class Tuning:
         if best.trial.error is None:
             report.verification = "it runs on the reference itself"
         else:
-            search.verifier.describe(report, best.specialised, best.trial.error)
+            search.verifier.describe(report, best.specialised, best.trial.error, best.trial.overall)
+        if origin is Origin.MEASURED and (caution := inexact.cost_of_exactness(search)):
+            report.cautions = {**report.cautions, Caution.EXACTNESS_COSTS: caution}
+            report.notes.append(caution)
         return Winners(tuple(self._trusted(each, report) for each in best.members), report)
 
     def _trusted(self, candidate: Candidate, report: TuningReport) -> TrustedPlan:

@@ -70,6 +70,8 @@ class Constraints:
     options: CompileOptions
     tolerance: float
     store: Store
+    counterexamples: list[Feed] = field(default_factory=list)
+    """Requests that a plan got wrong. Every later plan is checked on them too."""
 
     @property
     def settings(self) -> Settings:

@@ -19,6 +19,7 @@ from trivium.compiled import scheduler_of
 from trivium.graph.errors import DataError
 from trivium.graph.operators import is_random
 from trivium.partitioner.plan import Subgraph
+from trivium.providers.onnxruntime.options import INEXACT
 from trivium.reports import trace as trace_format
 from trivium.reports import wording
 from trivium.scheduler.worker import WORKER
@@ -90,7 +91,8 @@ def compare(job: Job, compiled: Compiled, seconds: float) -> Comparison:
     graph, feed, source = compiled.graph, compiled.feed, job.source
     constraints = scheduler_of(graph).tuner.constraints
     with progress.shown(seconds) as clock:
-        plain = Reference(constraints.inventory, constraints.compiler(), constraints.settings).program(source)
+        engine = Reference(constraints.inventory, constraints.compiler(), constraints.settings, (INEXACT,))
+        plain = engine.program(source)
         values = [feed[name] for name in plain.model.inputs]
         ours, theirs = graph.run(feed), plain.run(values)
         # A second call may start a compile for other shapes, which would take cores from both contenders.

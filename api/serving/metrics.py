@@ -91,11 +91,16 @@ class Metrics(Collector):
             "trivium_device_seconds", "Time on each device.", labels=[*_SOURCE, "device", "emulated"]
         )
         failovers = CounterMetricFamily("trivium_failovers", "Times that a device was left.", labels=_SOURCE)
+        checks = CounterMetricFamily(
+            "trivium_live_checks", "Requests run again on the reference.", labels=[*_SOURCE, "result"]
+        )
         for source, statistics in self._statistics.items():
+            checks.add_metric([*source, "right"], statistics.checks - statistics.failed_checks)
+            checks.add_metric([*source, "wrong"], statistics.failed_checks)
             for name, device in statistics.devices.items():
                 seconds.add_metric([*source, name, str(device.emulated).lower()], device.seconds)
             failovers.add_metric(source, statistics.failovers)
-        return [seconds, failovers]
+        return [seconds, failovers, checks]
 
     def _batch_sizes(self) -> Metric:
         sizes = HistogramMetricFamily("trivium_batch_requests", "Requests in each run.", labels=_SOURCE)

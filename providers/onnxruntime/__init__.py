@@ -63,8 +63,9 @@ class OnnxruntimeProvider(Provider):
         options = applicable(model, ("unmasked", "narrow", "tiles", "winograd"))
         choices = [options]
         if "MatMul" in op_types and op_types & {"LayerNormalization", "ReduceMean"}:
-            # Static shapes bring on a fusion whose kernel can be slower than those that it replaces.
-            choices = [(*options, ("gemm", "off")), options]
+            # Static shapes bring on two fusions whose kernels can be slower than those that they replace.
+            unfused = (*options, ("skip_norm", "off"))
+            choices = [(*unfused, ("gemm", "off")), (*options, ("gemm", "off")), unfused]
         variants = [Settings(options=each) for each in choices if each]
         kernels = (model.types[each.inputs[1]] for each in model.operations if each.op_type == "Conv")
         if sum(len(kernel.shape or ()) == 4 for kernel in kernels) > 2:

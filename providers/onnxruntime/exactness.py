@@ -18,6 +18,7 @@ _QUANTISED_FUSIONS = (
     "ReluQuantRewrite",
 )
 _COMPOUND_REDUCTIONS = ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare")
+_BOUNDED = frozenset({"LayerNormalization", "Shape", "Sigmoid", "Size", "Softmax", "Tanh"})
 _LEVELS_OFF = {"Sigmoid": exact.sigmoid, **dict.fromkeys(("Elu", "Celu", "Selu"), exact.exponential_unit)}
 
 
@@ -83,6 +84,9 @@ def misfiring_rewrites(model: Model) -> list[str]:
     # It drops an Expand that shrinks an axis from 1 to 0, as if that changed nothing.
     if any(0 in (type.shape or ()) for type in model.types.values()):
         names.add("ExpandElimination")
+    # Its kernel loses accuracy on rows with a large mean.
+    if _normalises_unbounded_sums(model):
+        names.add("SkipLayerNormFusion")
     for operation in model.operations:
         match operation.op_type:
             case "Pow" if _is_other_moment(model, operation):
@@ -92,6 +96,21 @@ def misfiring_rewrites(model: Model) -> list[str]:
             case "Mul" if _scales_integers_to_more_axes(model, operation):
                 names.add("MatMulIntegerToFloatFusion")
     return sorted(names)
+
+
+def _normalises_unbounded_sums(model: Model) -> bool:
+    """Whether an input's magnitude reaches a sum that is normalised, with nothing to bound it on the way."""
+    unbounded = set(model.inputs)
+    for operation in model.operations:
+        op_type = operation.op_type
+        if unbounded.isdisjoint(operation.inputs[:1] if op_type == "Gather" else operation.reads):
+            continue
+        sources = [getattr(model.producers.get(name), "op_type", "") for name in operation.inputs]
+        if op_type in ("LayerNormalization", "ReduceMean") and sources[0] == "Add":
+            return True
+        if op_type not in _BOUNDED and (op_type, *sources[1:]) != ("Div", "Sqrt"):
+            unbounded.update(operation.writes)
+    return False
 
 
 def _is_other_moment(model: Model, power: Operation) -> bool:

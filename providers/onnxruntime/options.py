@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from trivium.graph.errors import UnsupportedError
+from trivium.graph.model import Model
 from trivium.graph.passes import shortcuts
 from trivium.providers.interface import Device, Settings
 from trivium.providers.onnxruntime import engine
@@ -30,11 +31,15 @@ _FUSIONS = {"skip_norm": "SkipLayerNormFusion", "gemm": "MatMulAddFusion"}
 _SWITCHES = ("arena", "inexact", "pattern", "spinning", *_FUSIONS)
 _INEXACT_REWRITES = {
     "DoubleQDQPairsRemover": "makes one rounding of a coarse and a fine one",
-    "SkipLayerNormFusion": "loses accuracy on rows with a large mean",
     "WeightBiasQuantization": "rounds float weights to 8 bits",
 }
 # A product with quantised weights would round its activations to 8 bits too.
 _EXACT_CONFIG = {"session.qdq_matmulnbits_accuracy_level": "1"}
+
+
+def has_inexact_rewrites(model: Model) -> bool:
+    """Whether `INEXACT` could change how the model is computed. Its rewrites all need this operator."""
+    return any(operation.op_type == "DequantizeLinear" for operation in model.operations)
 
 
 def as_requested(settings: Settings, requested: Iterable[tuple[str, str]]) -> Settings:

@@ -106,10 +106,10 @@ def _node_test(op_type, cases, seed):
             feeds[name] = hard_floats(random, shape, array.dtype, extreme=op_type in _ANY_MAGNITUDE)
         if position and random.random() < (0.4 if is_data else 0.8):
             proto.graph.initializer.append(numpy_helper.from_array(feeds.pop(name), name))
-    return _declared(proto, feeds)
+    return declared(proto, feeds)
 
 
-def _declared(proto, feeds):
+def declared(proto, feeds):
     del proto.graph.input[:]
     proto.graph.input.extend(describe(name, array) for name, array in feeds.items())
     for output in proto.graph.output:
@@ -149,7 +149,7 @@ def _near_miss(text, seed):
     feeds = {name: hard_floats(random, INPUTS[name]) for name in inputs}
     if seed % 4:
         _MUTATIONS[random.integers(len(_MUTATIONS))](proto.graph, random, feeds)
-    return _declared(proto, feeds)
+    return declared(proto, feeds)
 
 
 def _change_constant(graph, random, data_type, change):

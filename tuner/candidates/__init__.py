@@ -6,7 +6,7 @@ its own. To add a kind, write its file, and list its proposer here.
 
 from __future__ import annotations
 
-from trivium.tuner.candidates import devices, pipeline, precision, replicas, settings, splits, tails
+from trivium.tuner.candidates import devices, inexact, pipeline, precision, replicas, settings, splits, tails
 from trivium.tuner.planner import Planner
 from trivium.tuner.search import Proposer
 
@@ -16,6 +16,7 @@ def for_latency(planner: Planner) -> dict[str, Proposer]:
     engine_settings = settings.EngineSettings()
     proposers: dict[str, Proposer] = {
         "devices": devices.each_device,
+        "inexact": inexact.plain_session,
         "precision": precision.permitted,
         "splits": splits.cheapest,
         "tails": tails.accurate_tails,

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Sequence
+
 from trivium.graph.errors import UnsupportedError
-from trivium.providers.interface import Device
-from trivium.runtime.plans import devices_of
+from trivium.providers.interface import Device, Settings
+from trivium.runtime.plans import Group, devices_of, groups_of
 from trivium.tuner import names
 from trivium.tuner.acceptance import Complexity
 from trivium.tuner.candidate import Candidate, Priority
@@ -15,30 +18,40 @@ from trivium.tuner.verify.verdict import Goal
 
 _MOST_BARRINGS = 12
 """After so many regions have been taken from devices one by one, a device that is still wrong loses all."""
+_LOWER_LEVELS = ("basic", "none")
 
 
 def baseline(search: Search, anchor: Device | None) -> Proposals:
     """The caller's placement, with all else that it takes on `anchor`, mended until it is right."""
-    planner = search.planner
-    for attempt in range(_MOST_BARRINGS + len(search.support.devices) + 1):
+    planner, lower_levels, level = search.planner, list(_LOWER_LEVELS), ""
+    for attempt in range(_MOST_BARRINGS + len(search.support.devices) + len(lower_levels) + 1):
         specialised, plan = planner.cheapest(anchor)
+        if level:
+            plan = search.costs.price(specialised, [_at_level(level, *group) for group in groups_of(plan)])
         engines = {device for device in devices_of(plan) if device.role == "engine"}
         candidate = Candidate(
-            names.by_placement(specialised, plan),
+            names.by_placement(specialised, plan) + f", optimization={level}" * bool(level),
             specialised,
             plan,
             Complexity.ONE_DEVICE if engines else Complexity.REFERENCE,
             priority=Priority.REQUIRED,
             # All that can make the reference inexact is folding, and that can be undone.
             goal=Goal(search.goal.tolerance, search.goal.exact and specialised.folded and not engines),
-            verified=planner.is_tiny and not engines,
+            verified=planner.is_tiny and not engines and not planner.constraints.counterexamples,
         )
         yield candidate
         if candidate.is_usable:
             return
         if candidate.trial.outcome not in (Outcome.WRONG, Outcome.INEXACT):
             continue
-        if attempt >= _MOST_BARRINGS and engines:
+        is_wrong = candidate.trial.outcome is Outcome.WRONG
+        if is_wrong and lower_levels and search.verifier.blames_optimiser(specialised, plan):
+            level = lower_levels.pop(0)
+            search.notes.append(
+                f"onnxruntime's optimiser changed the answer, so it runs at the level {level!r}: "
+                f"{candidate.difference}."
+            )
+        elif attempt >= _MOST_BARRINGS and engines:
             for device in engines:
                 search.support.bar(device, plan.placement, f"it failed verification: {candidate.difference}")
         elif not (yield from blame(search, candidate)):
@@ -50,6 +63,12 @@ def baseline(search: Search, anchor: Device | None) -> Proposals:
         f"no plan on the allowed devices matches the reference within {search.goal.tolerance:g}: in the last "
         f"one, {search.candidates[-1].trial.detail}. Loosen tolerance=, or run `trivium verify`."
     )
+
+
+def _at_level(level: str, device: Device, settings: Settings, operations: Sequence[str]) -> Group:
+    if device.role == "reference":
+        settings = dataclasses.replace(settings, options=(("optimization", level),))
+    return device, settings, operations
 
 
 def open_shapes_first(search: Search, anchor: Device | None) -> Proposals:

@@ -13,10 +13,6 @@ from trivium.providers import registry
 from trivium.tuner import policy
 from trivium.tuner.options import CompileOptions, ContextOptions
 
-_QUANTISERS = frozenset(
-    {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
-)
-
 
 def tolerance_for(model: Model, context: ContextOptions, options: CompileOptions) -> float:
     if options.tolerance is not None:
@@ -30,17 +26,6 @@ def tolerance_for(model: Model, context: ContextOptions, options: CompileOptions
     is_half = any(dtype.name in ("float16", "bfloat16") for dtype in dtypes)
     low_power = context.power_preference == "low-power"
     return policy.HALF_TOLERANCE if wants_npu or is_half or low_power else policy.FULL_TOLERANCE
-
-
-def quantises(model: Model) -> bool:
-    """Whether it rounds what it computes to a few bits.
-
-    A difference in the last place before that then becomes a whole step after it, on some inputs only.
-    """
-    return any(
-        operation.op_type in _QUANTISERS and operation.inputs[0] not in model.constants
-        for operation in model.operations
-    )
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

@@ -14,9 +14,10 @@ from trivium.tuner.planner import Planner
 from trivium.tuner.samples import Feed
 from trivium.tuner.support import Support
 from trivium.tuner.tuner import Tuner
+from trivium.tuner.verify.difference import Culprit, Difference
 from trivium.tuner.verify.faults import SEARCH_SECONDS
 from trivium.tuner.verify.verdict import Goal
-from trivium.tuner.verify.verifier import Culprit, Difference, verifier_for
+from trivium.tuner.verify.verifier import verifier_for
 from trivium.tuner.workload import Workload
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -10,10 +11,13 @@ from trivium.graph.errors import DeviceError, UnsupportedError
 from trivium.graph.model import Model
 from trivium.graph.passes.extract import extract
 from trivium.partitioner.assemble import assemble
+from trivium.partitioner.plan import Subgraph
 from trivium.providers.interface import Device, Settings
+from trivium.providers.onnxruntime.options import AS_WRITTEN
+from trivium.providers.shortcutting import Options
 from trivium.runtime.compiler import CompileFailure, Compiler
 from trivium.runtime.heap import return_memory
-from trivium.runtime.plans import arrange, skeleton
+from trivium.runtime.plans import Group, arrange, skeleton
 from trivium.runtime.program import Program
 from trivium.runtime.specialised import SpecialisedModel
 from trivium.tuner.inventory import Inventory
@@ -28,12 +32,27 @@ _PIECE_BYTES = 512 << 20
 
 
 class Reference:
-    """The reference device, and for what it cannot run the last resort, and then any allowed device."""
+    """The model as written, on the reference device with its optimiser off.
 
-    def __init__(self, inventory: Inventory, compiler: Compiler, settings: Settings) -> None:
+    What that device cannot run goes to the last resort, and then to any allowed device.
+    """
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        compiler: Compiler,
+        settings: Settings,
+        options: Options = AS_WRITTEN.options,
+    ) -> None:
+        """`options` are for the reference device alone."""
         self._inventory, self._compiler, self._settings = inventory, compiler, settings
+        self._own_settings = dataclasses.replace(settings, options=options)
         self.unchecked: set[str] = set()
         """Operations that neither the reference nor the last resort runs, so nothing can check them."""
+
+    def optimised(self) -> Reference:
+        """The same devices with onnxruntime's optimiser on, which is then a peer and not the truth."""
+        return Reference(self._inventory, self._compiler, self._settings, ())
 
     def evaluate(self, model: Model, feeds: Sequence[Feed]) -> list[Feed]:
         """Each feed with the model's outputs added. A large model is run a piece at a time."""
@@ -69,9 +88,7 @@ class Reference:
             devices = list(dict.fromkeys(placement.values()))
             problem = skeleton(specialised, devices, {name: {d.id: 0.0} for name, d in placement.items()})
             plan = assemble(problem, {name: device.id for name, device in placement.items()})
-            plan = arrange(
-                problem, [(each.device, self._settings, each.operations) for each in plan.subgraphs]
-            )
+            plan = arrange(problem, [self._group(each) for each in plan.subgraphs])
             try:
                 return self._compiler.program(specialised, plan)
             except CompileFailure as failure:
@@ -79,6 +96,10 @@ class Reference:
                     raise DeviceError(str(failure)) from failure
                 for operations, reason in uncompilable(self._compiler, specialised, failure):
                     support.bar(failure.subgraph.device, operations, reason)
+
+    def _group(self, subgraph: Subgraph) -> Group:
+        settings = self._own_settings if subgraph.device.role == "reference" else self._settings
+        return subgraph.device, settings, subgraph.operations
 
     def _place(self, specialised: SpecialisedModel, support: Support) -> dict[str, Device]:
         inventory, placement = self._inventory, {}

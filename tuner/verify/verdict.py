@@ -29,13 +29,16 @@ class Goal:
 
     tolerance: float
     exact: bool = False
-    """Whether they must match the reference to the last bit, because the model amplifies any difference."""
+    """Whether they must give onnxruntime's own bits, since the model's quantisers amplify any difference."""
 
-    def judge(self, error: float, *, lossy: bool = False) -> Verdict:
-        """A `lossy` plan gets its speed from other arithmetic, so it must leave a margin."""
+    def judge(self, error: float, *, lossy: bool = False, is_usual: bool | None = None) -> Verdict:
+        """A `lossy` plan gets its speed from other arithmetic, so it must leave a margin.
+
+        `is_usual` is as in `Difference`.
+        """
         if not error <= self.tolerance:
             return Verdict.WRONG
-        if self.exact and error > 0:
+        if self.exact and not (is_usual or (is_usual is None and error == 0)):
             return Verdict.INEXACT
         if error > policy.SAFE_ERROR * self.tolerance:
             return Verdict.TOO_CLOSE if lossy else Verdict.MARGINAL

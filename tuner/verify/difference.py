@@ -1,0 +1,64 @@
+"""How a program's answers differ from the reference's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trivium.graph.errors import DataError, UnsupportedError
+from trivium.partitioner.plan import Subgraph
+from trivium.runtime.program import Program
+from trivium.tuner.samples import Feed
+from trivium.tuner.verify import accuracy
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The worst error of a run, and the tensor that has it."""
+
+    error: float = 0.0
+    tensor: str = ""
+    failure: str = ""
+    """What the device said, if it gave no answer at all."""
+    overall: float | None = None
+    """The error in the model's outputs, where `error` is only that of the worst region."""
+    is_usual: bool | None = None
+    """Whether the answers are to the last bit those of onnxruntime, with its optimiser or without.
+    Known only for a model that quantises."""
+
+    def __str__(self) -> str:
+        if self.failure:
+            return f"it failed on inputs that the reference takes: {self.failure}"
+        return f"{self.tensor!r} {accuracy.describe(self.error)}"
+
+
+@dataclass(frozen=True)
+class Culprit:
+    subgraph: Subgraph
+    difference: Difference
+
+
+def answers_of(program: Program, feeds: Sequence[Feed]) -> list[Feed] | Difference:
+    """Its outputs by name for each feed, or its failure."""
+    model = program.model
+    try:
+        runs = [program.run([feed[name] for name in model.inputs]) for feed in feeds]
+    except (DataError, UnsupportedError) as error:
+        return Difference(math.inf, failure=str(error))
+    return [dict(zip(model.outputs, outputs, strict=True)) for outputs in runs]
+
+
+def between(answer: Feed, expected: Feed) -> Difference:
+    return worst(Difference(accuracy.error(value, expected[name]), name) for name, value in answer.items())
+
+
+def compare(program: Program, known: Sequence[Feed]) -> Difference:
+    """`known` has the program's inputs, and the reference's outputs for them."""
+    answers: Any = answers_of(program, known)
+    return answers if isinstance(answers, Difference) else worst(map(between, answers, known))
+
+
+def worst(differences: Iterable[Difference]) -> Difference:
+    return max(differences, key=lambda difference: difference.error, default=Difference())
