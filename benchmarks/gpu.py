@@ -1,6 +1,10 @@
-"""Whole models on wgpu against onnxruntime's WebGPU provider on the same adapter: error, speed and memory."""
+"""Whole models on wgpu against onnxruntime's WebGPU provider on the same adapter: error, speed and memory.
+
+On a real GPU the models are built in code, so nothing is downloaded, and a large matmul is measured too.
+"""
 
 import contextlib
+import importlib.util
 import os
 import statistics
 import subprocess
@@ -13,9 +17,24 @@ import harness
 import peers
 import trivium
 from suite import SUITE
+from trivium.graph.onnx.export import to_proto
+from trivium.providers.bound import Bound
+from trivium.providers.interface import Effort, Settings
 from trivium.providers.wgpu import WgpuProvider
+from trivium.selftest import networks
 
 MODELS = ("mobilenetv2", "minilm", "resnet50", "vit-base", "whisper-encoder")
+BUILT = {
+    "built-resnet50": networks.resnet,
+    "built-resnet50-batch16": partial(networks.resnet, batch=16),
+    "built-minilm": networks.encoder,
+    "built-minilm-batch32": partial(networks.encoder, batch=32),
+    "built-vit-base": partial(networks.encoder, layers=12, width=768, heads=12, length=197),
+    "built-whisper-encoder": partial(networks.encoder, layers=4, heads=6, length=1500),
+    "built-decoder-token": networks.decoder,
+    "built-decoder-prompt": partial(networks.decoder, tokens=64, cached=0),
+}
+MATMUL_SIZE = 4096
 CREATORS = ("_create_buffer", "create_bind_group", "create_compute_pipeline")
 NO_PEER = (
     "onnxruntime-ep-webgpu did not run. Install it; on a software adapter it needs conda-forge's "
@@ -49,7 +68,14 @@ def peer_starts():
     return done.returncode == 0
 
 
-def compile_on_wgpu(entry, inputs, budget):
+def model_and_inputs(name):
+    if name in SUITE:
+        return SUITE[name].path, SUITE[name].inputs()
+    model, inputs = BUILT[name]()
+    return to_proto(model).SerializeToString(), inputs
+
+
+def compile_on_wgpu(model, inputs, budget):
     """The graph, and the provider's executable behind it."""
     executables, original = [], WgpuProvider.compile
 
@@ -60,7 +86,7 @@ def compile_on_wgpu(entry, inputs, budget):
     # The error is judged below, so that a model that misses its target is still timed.
     with mock.patch.object(WgpuProvider, "compile", keep):
         graph = trivium.compile(
-            entry.path, devices=["wgpu"], emulate=True, samples=[inputs], budget=budget, tolerance=1e-3
+            model, devices=["wgpu"], emulate=True, samples=[inputs], budget=budget, tolerance=1e-3
         )
     return graph, executables[-1]
 
@@ -75,26 +101,27 @@ def run_counting_objects(graph, inputs):
         return graph.run(inputs), sum(spy.call_count for spy in spies)
 
 
-def measure(report, entry, arguments, with_peer):
+def measure(report, name, arguments, with_peer):
     """Reports on one model, and gives its speed-up over the peer."""
-    inputs, start = entry.inputs(), time.perf_counter()
-    graph, executable = compile_on_wgpu(entry, inputs, arguments.budget)
+    model, inputs = model_and_inputs(name)
+    start = time.perf_counter()
+    graph, executable = compile_on_wgpu(model, inputs, arguments.budget)
     device = graph.plan.subgraphs[0].device
 
-    def add(name, value, **options):
-        report.add(f"{entry.name}: {name}", value, emulated=device.emulated, **options)
+    def add(figure, value, **options):
+        report.add(f"{name}: {figure}", value, emulated=device.emulated, **options)
 
     add("compile", time.perf_counter() - start, unit="s", note=f"{len(executable.operations)} kernels")
     add("subgraphs", len(graph.plan.subgraphs), unit="", at_most=1, note=f"{device.name}, {device.driver}")
     outputs, created = run_counting_objects(graph, inputs)
-    add("error", harness.error(outputs, peers.plain_onnxruntime(entry.path)(inputs)), unit="", at_most=1e-4)
+    add("error", harness.error(outputs, peers.plain_onnxruntime(model)(inputs)), unit="", at_most=1e-4)
     add("objects created by a run", created, unit="", at_most=0)
     note = f"{executable.arena_bytes / 2**20:.1f} MiB"
     add("intermediates / live peak", executable.arena_bytes / executable.live_bytes, at_most=1.2, note=note)
 
     engines = {"trivium": partial(graph.run, inputs)}
     if with_peer:
-        engines["peer"] = partial(webgpu_peer(entry.path), inputs)
+        engines["peer"] = partial(webgpu_peer(model), inputs)
         engines["peer"]()  # It compiles its shaders in its first run.
     times = harness.interleave(engines, arguments.rounds, calls=1, warm_up=False)
     graph.close()
@@ -102,15 +129,45 @@ def measure(report, entry, arguments, with_peer):
     if not with_peer:
         return None
     speed_up = harness.ratio(times["peer"], times["trivium"])
-    add("speed-up", speed_up, at_least=1.2, note=f"peer {statistics.median(times['peer']) * 1e3:,.0f} ms")
+    note = f"peer {statistics.median(times['peer']) * 1e3:,.2f} ms"
+    add("speed-up", speed_up, at_least=1.2 if device.emulated else 1.5, note=note)
     return speed_up
 
 
+def measure_matmul(report, device, arguments):
+    """Against the card's peak, and against PyTorch without TF32 where it has CUDA. Nothing is copied."""
+    provider, (model, inputs), times = WgpuProvider(), networks.matmul(MATMUL_SIZE), 10
+    contenders = {}
+    for precision in device.precisions:
+        bound = Bound(provider, device, model, provider.compile(device, model, Settings(precision), Effort()))
+        bound.run(list(inputs.values()))
+        contenders[precision] = partial(bound.repeat, times)
+    if importlib.util.find_spec("torch"):
+        import torch
+
+        if torch.cuda.is_available():
+            x = torch.from_numpy(inputs["x"]).cuda()
+            contenders["PyTorch"] = lambda: ([x @ x for _ in range(times)], torch.cuda.synchronize())
+    rates = {
+        name: [2 * MATMUL_SIZE**3 * times / 1e12 / seconds for seconds in rounds]
+        for name, rounds in harness.interleave(contenders, arguments.rounds).items()
+    }
+    for name, rate in rates.items():
+        report.add(f"matmul of {MATMUL_SIZE}: {name}", harness.median(rate), unit="TFLOP/s")
+    if arguments.peak:
+        report.add(
+            "matmul / the card's float32 peak", harness.median(rates["f32"], 1 / arguments.peak), at_least=0.5
+        )
+    else:
+        report.unmeasurable("matmul / the card's float32 peak", "give it with --peak")
+
+
 def main():
-    parser = harness.parser(__doc__)
+    parser = harness.parser(__doc__, models=False)
+    parser.add_argument("--models", nargs="+", choices=[*SUITE, *BUILT], metavar="NAME")
+    parser.add_argument("--peak", type=float, help="the card's float32 TFLOP/s, from its data sheet")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--budget", type=float, default=0, help="seconds of tuning a model (default: none)")
-    parser.set_defaults(models=MODELS)
     arguments = parser.parse_args()
     report = harness.Report("Whole models on wgpu", arguments.json)
     device = WgpuProvider().devices(emulate=True)[0]
@@ -118,8 +175,11 @@ def main():
         report.unmeasurable("wgpu", f"{device.cause}. {device.fix}")
         report.finish()
     with_peer = peer_starts()
+    names = arguments.models or (MODELS if device.emulated else ("mobilenetv2", *BUILT))
     with harness.empty_cache():
-        speed_ups = [measure(report, SUITE[name], arguments, with_peer) for name in arguments.models]
+        speed_ups = [measure(report, name, arguments, with_peer) for name in names]
+    if not device.emulated:
+        measure_matmul(report, device, arguments)
     if with_peer:
         mean = harness.geometric_mean(speed_ups)
         report.add("speed-up, geometric mean", mean, at_least=2, emulated=device.emulated)

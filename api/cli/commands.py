@@ -15,7 +15,19 @@ from typer.main import get_command
 
 from trivium.cli.output import Output
 
-COMMANDS = ("demo", "devices", "run", "explain", "bench", "profile", "tune", "verify", "serve", "cache")
+COMMANDS = (
+    "demo",
+    "devices",
+    "run",
+    "explain",
+    "bench",
+    "profile",
+    "tune",
+    "verify",
+    "selftest",
+    "serve",
+    "cache",
+)
 """Each is the function of that name in the module of that name in this package. Its docstring is its help."""
 
 

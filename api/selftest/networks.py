@@ -3,66 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from trivium.graph.builder import ModelBuilder, Operand
-from trivium.graph.model import Model, Operation
+from trivium.selftest.builder import Network, NetworkBuilder
 
 _BLOCK = 32
 """Weights that share a scale in the 4-bit decoder."""
 
 
-class Network(NamedTuple):
-    model: Model
-    inputs: dict[str, np.ndarray]
-
-
-class _Builder(ModelBuilder):
-    def __init__(self) -> None:
-        super().__init__(opset=21)
-        self.random = np.random.default_rng(0)
-        self._given: dict[str, np.ndarray] = {}
-
-    def normal(self, *shape: int, deviation: float = 1.0, mean: float = 0.0) -> np.ndarray:
-        return self.random.standard_normal(shape, np.float32) * np.float32(deviation) + np.float32(mean)
-
-    def given(self, name: str, array: np.ndarray) -> str:
-        self._given[name] = array
-        return self.input(name, array.shape, array.dtype)
-
-    def microsoft(
-        self, op_type: str, inputs: Sequence[Operand], kept: str = "y", **attributes: Any
-    ) -> list[str]:
-        """One of onnxruntime's own operators. `kept` has a letter for each output, or a dash to omit it."""
-        names = [each if isinstance(each, str) else self.constant(each) for each in inputs]
-        outputs = ["" if letter == "-" else self.fresh(f"{op_type}.{letter}") for letter in kept]
-        operation = Operation.make(self.fresh(op_type), op_type, names, outputs, **attributes)
-        self.append(replace(operation, domain="com.microsoft"))
-        return [each for each in outputs if each]
-
-    def network(self, *outputs: str) -> Network:
-        return Network(self.build(*outputs), self._given)
-
-
 def matmul(size: int) -> Network:
     """One square product with fixed weights: `2 * size**3` operations."""
-    builder = _Builder()
+    builder = NetworkBuilder()
     x = builder.given("x", builder.normal(size, size))
     return builder.network(builder.add("MatMul", x, builder.normal(size, size)))
 
 
 def addition(size: int) -> Network:
     """One sum of two vectors: `12 * size` bytes read and written."""
-    builder = _Builder()
+    builder = NetworkBuilder()
     return builder.network(builder.add("Add", *(builder.given(name, builder.normal(size)) for name in "ab")))
 
 
 def resnet(blocks: Sequence[int] = (3, 4, 6, 3), size: int = 224, batch: int = 1) -> Network:
     """ResNet-50 by default, with its batch normalisation folded into the convolutions."""
-    builder = _Builder()
+    builder = NetworkBuilder()
 
     def convolve(
         x: str, inputs: int, outputs: int, kernel: int = 1, stride: int = 1, gain: float = 1.4
@@ -90,7 +55,7 @@ def resnet(blocks: Sequence[int] = (3, 4, 6, 3), size: int = 224, batch: int = 1
 
 def encoder(layers: int = 6, width: int = 384, heads: int = 12, length: int = 128, batch: int = 1) -> Network:
     """A transformer encoder, by default of MiniLM-L6's sizes, from embeddings to hidden states."""
-    builder = _Builder()
+    builder = NetworkBuilder()
 
     def dense(x: str, inputs: int = width, outputs: int = width) -> str:
         product = builder.add("MatMul", x, builder.normal(inputs, outputs, deviation=inputs**-0.5))
@@ -120,7 +85,7 @@ def encoder(layers: int = 6, width: int = 384, heads: int = 12, length: int = 12
 
 def decoder(layers: int = 30, vocabulary: int = 49152, tokens: int = 1, cached: int = 127) -> Network:
     """One step of a 4-bit language model, by default of SmolLM2-135M's sizes, in onnxruntime's operators."""
-    builder, width, hidden, heads, shared_heads, head = _Builder(), 576, 1536, 9, 3, 64
+    builder, width, hidden, heads, shared_heads, head = NetworkBuilder(), 576, 1536, 9, 3, 64
 
     def quantised(rows: int, columns: int, deviation: float) -> tuple[np.ndarray, np.ndarray]:
         """Codes from 1 to 15, which centre on the default zero point, and their scales."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from trivium.providers.wgpu.fusion import fuse
 from trivium.providers.wgpu.generation import Generator
 from trivium.providers.wgpu.gpu import Gpu
 from trivium.providers.wgpu.ir.node import Refusal, building
+from trivium.providers.wgpu.kernels.variants import named
 from trivium.providers.wgpu.lowering import Network, lower
 from trivium.providers.wgpu.shader import Kernel
 from trivium.providers.wgpu.tuning import tune
@@ -27,24 +28,23 @@ logger = logging.getLogger(__name__)
 
 def compile_model(gpu: Gpu, model: Model, settings: Settings, effort: Effort) -> WgpuExecutable:
     """The options are for tests and experiments: `family` is `hardware` or `software`, whatever the adapter,
-    and `variant` takes each kernel's variant of that rank."""
+    `variant` takes each kernel's variant of that rank, and `kernel` the one of that name where it fits."""
     disabled = [name.strip() for name in os.environ.get("TRIVIUM_DISABLE", "").split(",")]
     options, capabilities = dict(settings.options), gpu.capabilities
-    if unknown := options.keys() - {"family", "variant"}:
+    if unknown := options.keys() - {"family", "variant", "kernel"}:
         raise DataError(f"wgpu has no option {min(unknown)!r}. Remove it, or tune the model again.")
     if "family" in options:
         capabilities = replace(capabilities, software=options["family"] == "software")
     capabilities = replace(capabilities, float16=capabilities.float16 and settings.precision == "f16")
     with building:
         network = lower(model, capabilities)
-    rank = int(options["variant"]) if "variant" in options else None
     try:
         try:
-            kernels = _generate(gpu, network, capabilities, effort, rank, fused="fusion" not in disabled)
+            kernels = _generate(gpu, network, capabilities, effort, options, fused="fusion" not in disabled)
         except Refusal as refusal:
             # Operations that each fit the limits may together not.
             logger.debug("compiling without fusion, since a fused kernel was refused: %s", refusal)
-            kernels = _generate(gpu, network, capabilities, Effort(), rank, fused=False)
+            kernels = _generate(gpu, network, capabilities, Effort(), options, fused=False)
     except Refusal as refusal:
         raise UnsupportedError(f"wgpu cannot run this subgraph: {refusal}. Allow another device.") from None
     logger.debug("%d operations became %d kernels", len(model.operations), len(kernels))
@@ -57,13 +57,21 @@ def compile_model(gpu: Gpu, model: Model, settings: Settings, effort: Effort) ->
 
 
 def _generate(
-    gpu: Gpu, network: Network, capabilities: Capabilities, effort: Effort, rank: int | None, *, fused: bool
+    gpu: Gpu,
+    network: Network,
+    capabilities: Capabilities,
+    effort: Effort,
+    options: Mapping[str, str],
+    *,
+    fused: bool,
 ) -> list[Kernel]:
     with building:
         generator = Generator(fuse(network.outputs, capabilities.bindings, enabled=fused), capabilities)
         for pattern in generator.patterns:
-            pattern.choice = (rank or 0) % len(pattern.variants)
-    if rank is None:
+            if "kernel" in options:
+                pattern.variants = named(options["kernel"], pattern.stage, capabilities) or pattern.variants
+            pattern.choice = int(options.get("variant", 0)) % len(pattern.variants)
+    if "variant" not in options:
         tune(gpu, generator.patterns, effort)
     with building:
         return generator.kernels()

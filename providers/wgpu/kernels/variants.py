@@ -9,9 +9,12 @@ from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import Stage, count
 from trivium.providers.wgpu.ir.node import FLOAT32
 from trivium.providers.wgpu.kernels import attention, cooperative, registers, tile_choice
+from trivium.providers.wgpu.kernels.attention import StreamedAttention
+from trivium.providers.wgpu.kernels.cooperative import Cooperative
 from trivium.providers.wgpu.kernels.elements import Elements, split_axes
 from trivium.providers.wgpu.kernels.product import Product
 from trivium.providers.wgpu.kernels.registers import SIMD_LANES, RegisterTiles
+from trivium.providers.wgpu.kernels.tiles import WorkgroupTiles
 from trivium.providers.wgpu.shader import Kernel
 
 _SMALLEST_TILED = 1 << 14
@@ -57,6 +60,25 @@ def candidates(stage: Stage, capabilities: Capabilities, uses: int = 1) -> list[
     if product.node.dtype != FLOAT32:
         return general
     return [*general, RegisterTiles(wide, 4, product.sides[narrow].size, 64)]
+
+
+def catalogue(capabilities: Capabilities) -> dict[str, list[Variant]]:
+    """By the kind of stage, every form of kernel that a device may be given, for checking the device."""
+    tiles = [each for each in tile_choice.TILES if each.workgroup_bytes <= capabilities.workgroup_bytes]
+    in_registers = [RegisterTiles(0, 3, 8), RegisterTiles(1, 4, 2, 64)]
+    subgroups = [Cooperative(1, lanes, subgroups=True) for lanes in (32, 128) if capabilities.subgroups]
+    return {
+        "product": [*tiles, WorkgroupTiles(32, 32, parts=4), *in_registers, Cooperative(4, 16), Elements()],
+        "rows": [*subgroups, Cooperative(1, 256), Cooperative(32, 8), Elements(), Elements(SIMD_LANES, 3)],
+        "attention": [StreamedAttention(1, 4, 64), StreamedAttention(2, 4, SIMD_LANES), StoredAttention()],
+    }
+
+
+def named(name: str, stage: Stage, capabilities: Capabilities) -> list[Variant]:
+    """The variant of the catalogue that has this `repr`, if it is for this kind of stage."""
+    kind = "attention" if attention.find(stage) else "product" if Product.find(stage) else "rows"
+    offered = catalogue(capabilities)[kind] if kind != "rows" or stage.rows is not None else []
+    return [variant for variant in offered if repr(variant) == name]
 
 
 def _sequential(stage: Stage) -> Elements:
