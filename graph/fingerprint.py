@@ -49,7 +49,7 @@ def fingerprint(model: Model) -> str:
         for attribute in operation.attribute_protos:
             hasher.update(xxhash.xxh3_128_digest(attribute.SerializeToString(deterministic=True)))
     for name in names:
-        hasher.update(_digest(model.constants[name]))
+        hasher.update(array_digest(model.constants[name]))
     release_pages(model)
     _fingerprints[model] = hasher.hexdigest()
     return _fingerprints[model]
@@ -70,7 +70,8 @@ def _describe_code(code: object) -> str | None:
     return getattr(code, "__qualname__", type(code).__qualname__)
 
 
-def _digest(array: np.ndarray) -> bytes:
+def array_digest(array: np.ndarray) -> bytes:
+    """Of the elements in C order. It is remembered for a large array that cannot change."""
     if array.dtype.kind in "OU":
         return xxhash.xxh3_128_digest(json.dumps([str(each) for each in array.flat]).encode())
     if array.nbytes < _REMEMBERED_BYTES:

@@ -21,9 +21,6 @@ from trivium.providers.wgpu.lowering import Network
 from trivium.providers.wgpu.memory import Checks, WgpuBuffer, memory_of
 from trivium.providers.wgpu.shader import Kernel
 
-_FLUSHED_BYTES = 32 << 20
-"""wgpu holds a host copy of each queued write until it has run."""
-
 
 @dataclass(frozen=True)
 class _Step:
@@ -77,15 +74,9 @@ class WgpuExecutable(DeviceExecutable):
         arenas = [gpu.buffer(size) for size in layout.sizes]
         for tensor, (number, offset) in layout.places.items():
             places[tensor] = (arenas[number], offset, _nbytes(tensor))
-        queued = 0
         for tensor in weights:
-            buffer = gpu.buffer(_nbytes(tensor))
+            buffer = self._memory.weight(tensor)
             places[tensor] = (buffer, 0, buffer.size)
-            with gpu.using("uploading weights"):
-                self._memory.write(tensor.array, buffer, 0)
-            if (queued := queued + buffer.size) > _FLUSHED_BYTES:
-                self._memory.synchronize()
-                queued = 0
         self._steps = [self._prepare(kernel, places) for kernel in kernels]
 
     def _prepare(self, kernel: Kernel, places: dict[Tensor, Range | int]) -> _Step:
@@ -190,4 +181,4 @@ class WgpuLaunch(Launch):
 
 
 def _nbytes(tensor: Tensor) -> int:
-    return padded(tensor.size * tensor.dtype.itemsize)
+    return padded(tensor.nbytes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,8 +14,8 @@ from trivium.providers.wgpu.fusion import Stage
 from trivium.providers.wgpu.ir.node import Refusal, load
 from trivium.providers.wgpu.ir.structure import describe
 from trivium.providers.wgpu.ir.tensor import Procedure, Tensor
-from trivium.providers.wgpu.kernels.packing import Packed
 from trivium.providers.wgpu.kernels.variants import Variant, candidates
+from trivium.providers.wgpu.packing import lay_out
 from trivium.providers.wgpu.shader import Kernel, Shader
 
 
@@ -56,9 +57,9 @@ class Generator:
     def __init__(self, steps: list[Stage | Procedure], capabilities: Capabilities) -> None:
         self._capabilities = capabilities
         self._steps: list[tuple[Stage, Pattern, tuple[Tensor, ...]] | Procedure] = []
-        self._packings: dict[Any, Packed] = {}
         patterns: dict[str, Pattern] = {}
-        for step in steps:
+        laid_out = ([step] if isinstance(step, Procedure) else lay_out(step, capabilities) for step in steps)
+        for step in itertools.chain(*laid_out):
             if isinstance(step, Procedure):
                 self._steps.append(step)
                 continue
@@ -93,9 +94,6 @@ class Generator:
         own: dict[Tensor, Any] = dict(zip(pattern.tensors, tensors, strict=True))
 
         def counterpart(tensor: Tensor) -> Tensor:
-            if isinstance(tensor, Packed):
-                base = own[tensor.base]
-                return self._packings.setdefault((base, tensor.order), tensor.of(base))
             if tensor not in own:  # The variant's scratch space.
                 own[tensor] = copy.copy(tensor)
             return own[tensor]
@@ -113,6 +111,8 @@ def _checked(kernels: list[Kernel], capabilities: Capabilities) -> list[Kernel]:
         if kernel.workgroup_bytes > capabilities.workgroup_bytes:
             raise Refusal(f"it needs {kernel.workgroup_bytes} bytes of workgroup memory")
         for tensor in kernel.tensors:
-            if (nbytes := tensor.size * tensor.dtype.itemsize) > capabilities.binding_bytes:
-                raise Refusal(f"it needs a buffer of {nbytes} bytes, which exceeds the device's binding size")
+            if tensor.nbytes > capabilities.binding_bytes:
+                raise Refusal(
+                    f"it needs a buffer of {tensor.nbytes} bytes, which exceeds the device's binding size"
+                )
     return kernels

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -126,7 +127,7 @@ def _tensor(name: str, model: Model, tensors: dict[str, Tensor]) -> Tensor:
 def _lower_operation(operation: Operation, model: Model, tensors: dict[str, Tensor], target: Target) -> None:
     capabilities = target.capabilities
     for name in operation.reads:
-        _check_type(model.types[name], capabilities)
+        _check_type(model.types[name], capabilities, divisible=name in model.constants)
     inputs = [_tensor(name, model, tensors) if name else None for name in operation.inputs]
     first = Tensor((), bool).serial
     if (operation.domain, operation.op_type) in model.custom_operators:
@@ -146,14 +147,15 @@ def _lower_operation(operation: Operation, model: Model, tensors: dict[str, Tens
         _label(result, first, operation.name)
 
 
-def _check_type(type: ValueType, capabilities: Capabilities) -> None:
+def _check_type(type: ValueType, capabilities: Capabilities, *, divisible: bool = False) -> None:
+    """Weights are divisible: they are spread over several bindings, as far as shaders can count."""
     if type.container is not None:
         raise Refusal(f"a GPU buffer cannot hold a value of type {type}")
     if type.dtype is None or not type.is_static:
         raise Refusal(f"the shape of a {type} tensor is not known before running")
     if not storage.is_storable(type.dtype):
         raise Refusal(f"WGSL has no type for {type}")
-    if type.nbytes > capabilities.binding_bytes:
+    if type.nbytes > capabilities.binding_bytes and not (divisible and math.prod(type.sizes) < 2**31):
         raise Refusal(
             f"a {type} tensor exceeds the device's binding size, {capabilities.binding_bytes} bytes"
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,10 +16,13 @@ from trivium.graph.model import ValueType
 from trivium.providers.interface import Memory
 from trivium.providers.wgpu import native
 from trivium.providers.wgpu.gpu import Gpu, padded
+from trivium.providers.wgpu.ir.tensor import Constant
 
 _Usage = wgpu.BufferUsage
 _STAGING = _Usage.MAP_READ | _Usage.COPY_DST
 _LARGEST_STAGING = 64 << 20
+_FLUSHED_BYTES = 32 << 20
+"""wgpu holds a host copy of each queued write until it has run."""
 
 Checks = Mapping[tuple[str, ...], "WgpuBuffer"]
 """A kernel cannot raise, so it sets a flag: these are the errors of some launches, each with their flags."""
@@ -71,6 +75,8 @@ class WgpuMemory(Memory):
         self._gpu = gpu
         self._idle_staging: list[Any] = []
         self._staging_lock = threading.Lock()
+        self._weights: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+        self._queued_bytes = 0
 
     @property
     def gpu_device(self) -> Any:
@@ -112,6 +118,21 @@ class WgpuMemory(Memory):
             buffer.check()
             self.write(array, buffer.handle, 0)
             buffer.checks = {}
+
+    def weight(self, tensor: Constant) -> Any:
+        """The `GPUBuffer` that holds a constant. All that are alive and need the same bytes share it."""
+        identity = tensor.identity
+        if (handle := self._weights.get(identity)) is not None:
+            return handle
+        handle, array = self._gpu.buffer(tensor.nbytes), tensor.array
+        with self._gpu.using("uploading weights"):
+            self.write(array, handle, 0)
+            handle = self._weights.setdefault(identity, handle)
+            self._queued_bytes += handle.size
+        if self._queued_bytes > _FLUSHED_BYTES:
+            self._queued_bytes = 0
+            self.synchronize()
+        return handle
 
     def write(self, array: np.ndarray, handle: Any, offset: int) -> None:
         """Queue an array's bytes. The caller holds the device."""

@@ -100,7 +100,7 @@ def _load(gpu: Gpu, pattern: Pattern, choice: int) -> list[Dispatch]:
     with building:
         kernels = pattern.build(choice)
     tensors = {tensor for kernel in kernels for tensor in kernel.tensors}
-    buffers = {tensor: gpu.buffer(padded(tensor.size * tensor.dtype.itemsize)) for tensor in tensors}
+    buffers = {tensor: gpu.buffer(padded(tensor.nbytes)) for tensor in tensors}
     dispatches = []
     for kernel in kernels:
         pipeline = gpu.pipeline(kernel)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trivium.graph.fingerprint import array_digest
 from trivium.providers.wgpu.ir.node import (
     Index,
     IndexLike,
@@ -58,6 +59,10 @@ class Tensor:
     def rank(self) -> int:
         return len(self.shape)
 
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
     def reads(self) -> list[Tensor]:
         """The tensors that its definition loads from."""
         return []
@@ -85,6 +90,11 @@ class Constant(Tensor):
     def __init__(self, array: np.ndarray) -> None:
         super().__init__(array.shape, array.dtype)
         self.array = array
+
+    @property
+    def identity(self) -> object:
+        """Equal for constants with the same bytes."""
+        return array_digest(self.array), self.dtype
 
     def _element(self, indices: Indices) -> Value:
         return constant(self.array.reshape(()), self.dtype) if self.size == 1 else load(self, indices)

@@ -118,4 +118,6 @@ def candidates(stage: Stage, capabilities: Capabilities) -> list[Cooperative]:
         if not (capabilities.subgroups and plain and best >= 32):
             return trees
         return [*(Cooperative(1, each.slices, subgroups=True) for each in trees), trees[0]]
-    return [Cooperative(32, 8), Cooperative(16, 16), Cooperative(64, 4)]
+    wide = [Cooperative(32, 8), Cooperative(16, 16), Cooperative(8, 32)]
+    # Few rows fill a GPU only if many lanes share each.
+    return wide[::-1] if count(rows) < 4096 and length >= 256 else wide

@@ -16,7 +16,10 @@ from trivium.providers.wgpu.ir.node import (
     unravel,
     walk,
 )
-from trivium.providers.wgpu.ir.tensor import Indices
+from trivium.providers.wgpu.ir.tensor import Constant, Indices
+
+PANEL = 32
+"""Packed weights lie together for so many neighbouring results."""
 
 
 def extents(axes: Sequence[Index]) -> list[int]:
@@ -31,17 +34,25 @@ def locate(axes: Sequence[Index], position: IndexLike) -> dict[Index, Index]:
 def stride(value: Value, axis: Index | None) -> float:
     """How far apart in memory the loads of neighbours along an axis are, or infinity if that is unknown."""
     steps = (_step(ravel(each.arguments, each.detail.shape), axis) for each in loads(value))
-    return min((abs(step) for step in steps if step), default=float("inf"))
+    return min((step for step in steps if step), default=float("inf"))
 
 
 def _step(position: Index, axis: Index | None) -> float:
     """Several neighbours may share a place, as packed weights do, and then the step is a fraction."""
-    for atom, factor in position.terms.items():
-        if atom is axis:
-            return factor
-        if atom.operator == "divide" and atom.arguments[0] is axis:
-            return factor / atom.detail
-    return 0
+    steps = [
+        abs(factor) / (atom.detail if atom.operator == "divide" else 1)
+        for atom, factor in position.terms.items()
+        if atom is axis or (atom.operator in ("divide", "modulo") and atom.arguments[0] is axis)
+    ]
+    return min(steps, default=0)
+
+
+def weight_load(factor: Value) -> Value | None:
+    """The load behind a factor that is only a weight, perhaps widened."""
+    site = factor.arguments[0] if factor.operator == "cast" else factor
+    if site.operator == "load" and isinstance(site.detail, Constant) and len(loads(site)) == 1:
+        return site if all(node.operator != "data" for node in walk(site)) else None
+    return None
 
 
 @dataclass(frozen=True)

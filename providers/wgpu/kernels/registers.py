@@ -26,8 +26,7 @@ from trivium.providers.wgpu.ir.node import (
     where,
 )
 from trivium.providers.wgpu.ir.tensor import Indices
-from trivium.providers.wgpu.kernels.packing import pack, weight_load
-from trivium.providers.wgpu.kernels.product import Product, Side, extents, locate
+from trivium.providers.wgpu.kernels.product import PANEL, Product, Side, extents, locate, weight_load
 from trivium.providers.wgpu.shader import Kernel, Shader
 
 SIMD_LANES = 8
@@ -58,11 +57,13 @@ class RegisterTiles:
         rows = [(row_tile * self.lanes + lane) * self.rows + row for row in range(self.rows)]
         places = [at | locate(own.axes, row) for row in rows]
         lefts = [substitute(own.factor, place) for place in places]
-        rights = self._columns(product, shared, depth, step, at, column_tile, capabilities)
+        columns = [
+            at | locate(shared.axes, column_tile * self.columns + each) for each in range(self.columns)
+        ]
+        rights = [substitute(shared.factor, column) for column in columns]
         zero = constant(0, FLOAT32)
         bias, biased = product.take_bias(stage, product.batch + shared.axes)
-        columns = (column_tile * self.columns + column for column in range(self.columns))
-        biases = [substitute(bias, at | locate(shared.axes, column)) for column in columns]
+        biases = [substitute(bias, column) for column in columns]
         shader.vectorize(*biases)
         sums = [[shader.variable(each) for each in biases] for _ in rows]
         shader.hoist(*lefts)
@@ -101,34 +102,6 @@ class RegisterTiles:
                 with shader.when((row < own.size) & (column < shared.size)):
                     stage.store(shader, {biased: result, **place, **locate(shared.axes, column)})
         return [shader.finish()]
-
-    def _columns(
-        self,
-        product: Product,
-        side: Side,
-        depth: Indices,
-        step: int,
-        at: dict[Index, Index],
-        tile: Index,
-        capabilities: Capabilities,
-    ) -> list[Value]:
-        """The shared factor in each column of the tile, as a function of the depth axes."""
-        batch = product.batch_of(side)
-        # With few rows their values stay in registers, if the steps of a pass lie together for each column.
-        step = step if self.rows <= 2 else 1
-        *outer, last = batch + depth
-        shape = (-(-side.size // self.columns), *extents(outer), -(-last.extent // step), self.columns, step)
-
-        def place(i: Indices) -> dict[Index, Index]:
-            column = i[0] * self.columns + i[-2]
-            return assign([*outer, last], [*i[1:-3], i[-3] * step + i[-1]]) | locate(side.axes, column)
-
-        packed = pack(side.factor, shape, place, capabilities) if self.columns > 1 else None
-        if packed is None:
-            positions = (tile * self.columns + column for column in range(self.columns))
-            return [substitute(side.factor, at | locate(side.axes, position)) for position in positions]
-        start = (tile, *(at[axis] for axis in batch), *depth[:-1], last // step)
-        return [packed[(*start, column, last % step)].cast(FLOAT32) for column in range(self.columns)]
 
 
 @contextmanager
@@ -200,7 +173,8 @@ def _estimate(variant: RegisterTiles, product: Product, capabilities: Capabiliti
     own, shared = product.sides[variant.side], product.sides[1 - variant.side]
     rows, columns, step = variant.rows, variant.columns, _depth_order(product, own)[1]
     gather = 7.5 if capabilities.shared_loads else 60.0
-    packed = weight_load(shared.factor) is not None and columns % 4 == 0
+    in_panels = shared.size <= PANEL or PANEL % columns == 0 or columns % PANEL == 0
+    packed = weight_load(shared.factor) is not None and columns % 4 == 0 and in_panels
     broadcast = (0.9 if packed else 1.6) if capabilities.shared_loads else gather
     gathers = float(rows)
     if _sliding_axis(product, own) is not None and own.axes[-1].extent % rows == 0:

@@ -7,15 +7,12 @@ component leaves the others alone.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import count
-from trivium.providers.wgpu.ir.node import Index, Value, assign, loads, substitute, variable, where
-from trivium.providers.wgpu.ir.tensor import Indices
-from trivium.providers.wgpu.kernels.packing import pack, weight_load
-from trivium.providers.wgpu.kernels.product import Product, Side, extents, locate, stride
+from trivium.providers.wgpu.ir.node import Index, Value, loads, substitute, variable, where
+from trivium.providers.wgpu.kernels.product import Product, Side, locate, stride
 from trivium.providers.wgpu.shader import Shader
 
 
@@ -49,23 +46,16 @@ class Block:
         span: Span,
         depth: int,
         element: str,
-        capabilities: Capabilities,
         *,
-        prefer_rows: bool,
+        must_lie_along_rows: bool = False,
     ) -> None:
-        """`element` is the WGSL type to hold. With `prefer_rows`, vectors lie along rows if that is free."""
+        """`element` is the WGSL type to hold."""
         self._shader, self._product, self._side, self._at = shader, product, side, at
         self._span, self._depth, self._element = span, depth, element
         terms_are_close = stride(side.factor, product.depth[-1]) < stride(
             side.factor, side.axes[-1] if side.axes else None
         )
-        self._factor = self._unpacked
-        if weight_load(side.factor) is not None and (packed := self._packed(prefer_rows, capabilities)):
-            self._factor, self.along_rows, terms_are_close = packed, prefer_rows, False
-        elif prefer_rows and element == "f16":  # Arithmetic on pairs needs the rows of a vector together.
-            self.along_rows = True
-        else:
-            self.along_rows = not terms_are_close and self._rows_come_in_fours()
+        self.along_rows = must_lie_along_rows or (not terms_are_close and self._rows_come_in_fours())
         self._lanes_follow_depth = terms_are_close and not self.along_rows
         # An odd pitch spreads the rows over the memory's banks.
         self._pitch = span.size // 4 if self.along_rows else depth // 4 | 1
@@ -129,27 +119,12 @@ class Block:
             steps.append([f"{vector}.{row}" for vector in vectors for row in "xyzw"])
         return steps
 
-    def _place(self, tile: Index, term: Index, row: Index) -> dict[Index, Index]:
-        return locate(self._product.depth, term) | locate(self._side.axes, tile * self._span.size + row)
-
-    def _unpacked(self, term: Index, row: Index) -> Value:
-        return substitute(self._side.factor, self._at | self._place(self._span.tile, term, row))
+    def _factor(self, term: Index, row: Index) -> Value:
+        place = locate(self._product.depth, term) | locate(
+            self._side.axes, self._span.tile * self._span.size + row
+        )
+        return substitute(self._side.factor, self._at | place)
 
     def _rows_come_in_fours(self) -> bool:
         term, run = variable(count(self._product.depth)), variable(self._span.size // 4)
-        return bool(self._shader.read_in_fours(*(self._unpacked(term, run * 4 + each) for each in range(4))))
-
-    def _packed(self, along_rows: bool, capabilities: Capabilities) -> Callable[[Index, Index], Value] | None:
-        """A weight, laid out so that neighbouring lanes load neighbouring vectors."""
-        side, size, batch = self._side, self._span.size, self._product.batch_of(self._side)
-        run = 1 if along_rows else 4
-        shape = (-(-side.size // size), *extents(batch), -(-count(self._product.depth) // run), size, run)
-
-        def place(i: Indices) -> dict[Index, Index]:
-            return assign(batch, i[1:-3]) | self._place(i[0], i[-3] * run + i[-1], i[-2])
-
-        packed = pack(side.factor, shape, place, capabilities)
-        if packed is None:
-            return None
-        start = (self._span.tile, *(self._at[axis] for axis in batch))
-        return lambda term, row: packed[(*start, term // run, row, term % run)].cast(side.factor.dtype)
+        return bool(self._shader.read_in_fours(*(self._factor(term, run * 4 + each) for each in range(4))))

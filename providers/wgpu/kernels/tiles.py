@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from trivium.providers.wgpu import storage
 from trivium.providers.wgpu.capabilities import Capabilities
@@ -61,8 +62,8 @@ class WorkgroupTiles:
     def build(self, stage: Stage, capabilities: Capabilities) -> list[Kernel]:
         if self.parts == 1:
             return [_Writer(self, stage, capabilities).write()]
-        partial, total = _split(stage, self.parts)
-        return replace(self, parts=1).build(partial, capabilities) + Elements().build(total, capabilities)
+        in_parts, total = _split(stage, self.parts)
+        return replace(self, parts=1).build(in_parts, capabilities) + Elements().build(total, capabilities)
 
 
 class _Writer:
@@ -85,17 +86,14 @@ class _Writer:
         self.sharers = tiles.lanes // tiles.slices
         self.slice = shader.pin(self.lane // self.sharers)
         self.y, self.x = self._coordinates(self.lane % self.sharers)
-        runs = self._stores_runs()
-
-        def block(side: Side, span: Span, prefer_rows: bool) -> Block:
-            arguments = (shader, product, side, self.at, span, tiles.depth, self.element, capabilities)
-            return Block(*arguments, prefer_rows=prefer_rows)
-
-        self.rows = block(self.left, Span(row_tile, tiles.rows, self.y, tiles.height), True)
+        block = partial(Block, shader, product, at=self.at, depth=tiles.depth, element=self.element)
+        self.rows = block(self.left, span=Span(row_tile, tiles.rows, self.y, tiles.height))
         self.columns = block(
-            self.right, Span(column_tile, tiles.columns, self.x, tiles.width), runs or self.element == "f16"
+            self.right,
+            span=Span(column_tile, tiles.columns, self.x, tiles.width),
+            must_lie_along_rows=self.element == "f16",  # Only then do the multiplies come in pairs.
         )
-        self.stores_runs = runs and self.columns.along_rows
+        self.stores_runs = self.columns.along_rows and self._stores_runs()
         self.bias, self.biased = product.take_bias(stage, stage.axes)
 
     def write(self) -> Kernel:

@@ -1,5 +1,7 @@
 """Work at the edge of a device's limits runs, or is refused at the capability query."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from tests.providers.wgpu.graphs import check, normal
 from tests.providers.wgpu.running import PROVIDER, build, node, prepare, run
 from trivium.graph.errors import UnsupportedError
 from trivium.providers.interface import Device, Effort, Settings
+from trivium.providers.wgpu import adapters
 
 
 @pytest.fixture
@@ -61,3 +64,33 @@ def test_a_fused_kernel_over_the_loop_limit_is_taken_apart(minimum_gpu, random):
     nodes = [node("Softmax", "x", "a"), node("ReduceMean", "x last", "b"), node("ReduceMax", "x last", "c")]
     nodes += [node("Add", "a b", "d"), node("Mul", "d c", "y")]
     check((nodes, {"x": normal(random, 2, 16000) + 1}, {"last": [-1]}), minimum_gpu, family="software")
+
+
+@pytest.fixture
+def small_bindings(minimum_gpu, monkeypatch):
+    """The device, held to bindings of 16 KiB."""
+    gpu = adapters.open_gpu(minimum_gpu)
+    monkeypatch.setattr(gpu, "capabilities", replace(gpu.capabilities, binding_bytes=1 << 14))
+    return replace(minimum_gpu, capabilities=gpu.capabilities.describe())
+
+
+@pytest.mark.parametrize("family", ["hardware", "software"])
+@pytest.mark.parametrize("tokens", [1, 6])
+def test_weights_beyond_the_binding_size_are_split(small_bindings, random, family, tokens):
+    nodes = [node("Gather", "table ids", "x"), node("Gemm", "x table bias", "y", transB=1)]
+    weights = {"table": normal(random, 301, 33), "bias": normal(random, 301)}
+    ids = np.int64([-1, 0, 124, 125, 248, 249])[:tokens]
+    check((nodes, {"ids": ids}, weights), small_bindings, outputs="x y", family=family)
+
+
+def test_plans_for_other_shapes_and_variants_share_the_weights(gpu, random, monkeypatch):
+    weights, memory = {"w": normal(random, 70, 90)}, PROVIDER.memory(gpu)
+    sizes, write = [], memory.write
+    monkeypatch.setattr(
+        memory, "write", lambda array, *place: (sizes.append(array.size), write(array, *place))
+    )
+    alive = [
+        check(([node("MatMul", "x w", "y")], {"x": normal(random, rows, 70)}, weights), gpu, family=family)
+        for rows, family in ((1, "hardware"), (40, "hardware"), (40, "software"))
+    ]
+    assert sum(size >= 70 * 90 for size in sizes) == 1 and len(alive) == 3
