@@ -6,11 +6,11 @@ from functools import partial
 
 import numpy as np
 import onnx.parser
-from gpu import NO_PEER, peer_starts, webgpu_peer
 
 import harness
 import peers
 import trivium
+from gpu import NO_PEER, peer_starts, webgpu_peer
 from suite import SUITE
 
 QNN, WEBGPU = "onnxruntime:qnn", "onnxruntime:webgpu"

@@ -4,12 +4,14 @@ On a real GPU the models are built in code, so nothing is downloaded, and a larg
 """
 
 import contextlib
+import gc
 import importlib.util
 import os
 import statistics
 import subprocess
 import sys
 import time
+import weakref
 from functools import partial
 from unittest import mock
 
@@ -66,6 +68,41 @@ def peer_starts():
     code = "import gpu, trivium.mobilenet as m; gpu.webgpu_peer(m.mobilenet_v2(size=32).SerializeToString())"
     done = subprocess.run([sys.executable, "-c", code], cwd=os.path.dirname(__file__), capture_output=True)
     return done.returncode == 0
+
+
+def first_device(report):
+    """The adapter to measure. Without one, the report ends here."""
+    device = WgpuProvider().devices(emulate=True)[0]
+    if not hasattr(device, "id"):
+        report.unmeasurable("wgpu", f"{device.cause}. {device.fix}")
+        report.finish()
+    return device
+
+
+@contextlib.contextmanager
+def device_bytes():
+    """Gives a function that sums the live buffers which were made within this block."""
+    from wgpu.backends.wgpu_native import GPUBuffer, GPUDevice
+
+    live, create, destroy = weakref.WeakSet(), GPUDevice._create_buffer, GPUBuffer.destroy
+
+    def created(*arguments):
+        live.add(buffer := create(*arguments))
+        return buffer
+
+    def destroyed(buffer):
+        live.discard(buffer)
+        destroy(buffer)
+
+    def total():
+        gc.collect()
+        return sum(buffer.size for buffer in live)
+
+    with (
+        mock.patch.object(GPUDevice, "_create_buffer", created),
+        mock.patch.object(GPUBuffer, "destroy", destroyed),
+    ):
+        yield total
 
 
 def model_and_inputs(name):
@@ -170,10 +207,7 @@ def main():
     parser.add_argument("--budget", type=float, default=0, help="seconds of tuning a model (default: none)")
     arguments = parser.parse_args()
     report = harness.Report("Whole models on wgpu", arguments.json)
-    device = WgpuProvider().devices(emulate=True)[0]
-    if not hasattr(device, "id"):
-        report.unmeasurable("wgpu", f"{device.cause}. {device.fix}")
-        report.finish()
+    device = first_device(report)
     with_peer = peer_starts()
     names = arguments.models or (MODELS if device.emulated else ("mobilenetv2", *BUILT))
     with harness.empty_cache():

@@ -18,7 +18,8 @@ from trivium.profiles.machine import Machine, device_key, staleness
 from trivium.profiles.microbenchmarks import MICROBENCHMARKS, trivial
 from trivium.profiles.profile import CopyCost, DeviceProfile, OperatorClass, Profile
 from trivium.providers import registry
-from trivium.providers.interface import HOST, Device, Effort, HostExecutable, Memory, Settings, Store
+from trivium.providers.bound import Bound
+from trivium.providers.interface import HOST, Device, Effort, Memory, Settings, Store
 from trivium.providers.isolation import trial_compile
 
 logger = logging.getLogger(__name__)
@@ -166,16 +167,9 @@ def _prepare(profile: DeviceProfile, model: Model) -> _Benchmark | None:
         logger.debug("%s cannot compile a benchmark: %s", device.label, error)
         return None
     random = np.random.default_rng(0)
-    arrays = [random.random(model.types[name].sizes, np.float32) for name in model.inputs]
-    if isinstance(executable, HostExecutable):
-        return _Benchmark(model, lambda: executable.run(arrays))
-    memory = provider.memory(device)
-    inputs = [memory.allocate(model.types[name]) for name in model.inputs]
-    for array, buffer in zip(arrays, inputs, strict=True):
-        memory.upload(array, buffer)
-    outputs = [memory.allocate(model.types[name]) for name in model.outputs]
-    launch = executable.bind(inputs, outputs)
-    return _Benchmark(model, lambda: (launch(), memory.synchronize()))
+    bound = Bound(provider, device, model, executable)
+    bound.run([random.random(model.types[name].sizes, np.float32) for name in model.inputs])
+    return _Benchmark(model, bound.repeat)
 
 
 def _copy_costs(memory: Memory) -> tuple[CopyCost, CopyCost]:

@@ -15,7 +15,7 @@ from trivium.partitioner.plan import Plan, Subgraph, Transfer
 from trivium.providers.interface import HOST, Buffer, Executable, HostExecutable, Launch, Memory
 from trivium.providers.refusal import RefusedValuesError
 from trivium.runtime.lanes import Lanes
-from trivium.runtime.steps import Place, Step, expiries, sequence
+from trivium.runtime.steps import Place, Step, download_groups, expiries, sequence
 
 Action = Callable[[list[Any]], None]
 """Performs a step on a request's host values, which are held in a list by slot."""
@@ -153,7 +153,8 @@ class Frame:
         spare: dict[tuple[str, ValueType], list[Buffer]] = {}
         remaining = iter(executables)
         actions: list[Action] = []
-        for step, places in zip(self._steps, expired, strict=True):
+        downloads = download_groups(self._steps, together=not self._plan.overlap)
+        for index, (step, places) in enumerate(zip(self._steps, expired, strict=True)):
             for name, space in step.writes:
                 type = self._model.types[name]
                 if space == HOST:
@@ -162,8 +163,10 @@ class Frame:
                     free = spare.get((space, type))
                     self._buffers[name, space] = free.pop() if free else self._memories[space].allocate(type)
             dropped = [self._slots[name] for name, space in places if space == HOST]
-            if isinstance(step.work, Transfer):
-                actions.append(self._transfer(step.work, dropped))
+            if index in downloads:
+                actions.append(self._download(downloads[index]))
+            elif isinstance(step.work, Transfer):
+                actions.append(self._upload(step.work, dropped))
             else:
                 actions.append(self._compute(step, next(remaining), dropped))
             for name, space in places:
@@ -171,9 +174,8 @@ class Frame:
                     spare.setdefault((space, self._model.types[name]), []).append(self._buffers[name, space])
         return actions
 
-    def _transfer(self, transfer: Transfer, dropped: list[int]) -> Action:
-        slot = self._slots[transfer.tensor]
-        space = _device_space(transfer)
+    def _upload(self, transfer: Transfer, dropped: list[int]) -> Action:
+        slot, space = self._slots[transfer.tensor], transfer.target
         memory, buffer = self._memories[space], self._buffers[transfer.tensor, space]
 
         def upload(values: list[Any]) -> None:
@@ -181,10 +183,20 @@ class Frame:
             if dropped:
                 values[slot] = None
 
-        def download(values: list[Any]) -> None:
-            values[slot] = memory.download(buffer)
+        return upload
 
-        return upload if transfer.source == HOST else download
+    def _download(self, transfers: Sequence[Transfer]) -> Action:
+        if not transfers:
+            return lambda values: None
+        memory = self._memories[transfers[0].source]
+        buffers = [self._buffers[each.tensor, each.source] for each in transfers]
+        slots = [self._slots[each.tensor] for each in transfers]
+
+        def download(values: list[Any]) -> None:
+            for slot, array in zip(slots, memory.download_all(buffers), strict=True):
+                values[slot] = array
+
+        return download
 
     def _compute(self, step: Step, executable: Executable, dropped: list[int]) -> Action:
         if not isinstance(executable, HostExecutable):

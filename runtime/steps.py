@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trivium.partitioner.plan import Plan, Subgraph, Transfer
+from trivium.providers.interface import HOST
 
 Place = tuple[str, str]
 """A tensor in a memory space."""
@@ -45,6 +46,18 @@ def sequence(plan: Plan) -> list[Step]:
     for place in list(pending):
         bring(place)
     return steps
+
+
+def download_groups(steps: Sequence[Step], *, together: bool) -> dict[int, list[Transfer]]:
+    """What each download fetches. `together`, the last of a run from one space fetches all, in one wait."""
+    groups: dict[int, list[Transfer]] = {}
+    for index, step in enumerate(steps):
+        if isinstance(step.work, Transfer) and step.work.target == HOST:
+            before = groups.get(index - 1) if together else None
+            groups[index] = [step.work]
+            if before and before[0].source == step.work.source:
+                groups[index - 1], groups[index] = [], [*before, step.work]
+    return groups
 
 
 def expiries(steps: Sequence[Step], kept: set[Place]) -> list[list[Place]]:

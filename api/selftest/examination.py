@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from trivium.graph.errors import TriviumError
 from trivium.graph.passes.fold import fold
@@ -22,7 +21,7 @@ from trivium.selftest import cases, networks
 from trivium.selftest.builder import Network
 from trivium.selftest.findings import Finding
 from trivium.tuner import policy, timing
-from trivium.tuner.budget import finish
+from trivium.tuner.budget import Budget
 from trivium.tuner.verify import accuracy
 
 NETWORKS: dict[str, Callable[[], Network]] = {
@@ -50,7 +49,7 @@ class _Trial:
     def judge(self, finding: Finding, device: Device, settings: Settings) -> tuple[Finding, Bound | None]:
         """The finding with its outcome, and the compiled network if it ran."""
         try:
-            if refusals := registry.provider(device.provider).support(device, self.model):
+            if refusals := registry.provider_of(device).support(device, self.model):
                 name, reason = next(iter(refusals.items()))
                 return replace(finding, outcome="refused", detail=f"{name}: {reason}"), None
             bound = self._bind(device, settings)
@@ -63,7 +62,7 @@ class _Trial:
         return replace(finding, outcome="failed", error=error, detail=f"it {accuracy.describe(error)}"), bound
 
     def _bind(self, device: Device, settings: Settings) -> Bound:
-        provider = registry.provider(device.provider)
+        provider = registry.provider_of(device)
         return Bound(provider, device, self.model, provider.compile(device, self.model, settings, Effort()))
 
 
@@ -91,13 +90,13 @@ def time_network(name: str, devices: Sequence[Device]) -> Iterator[Finding]:
         if bound is not None:
             ready[finding] = timing.one_at_a_time(partial(bound.run, trial.arrays))
     if ready:
-        timings = finish(_rounds(list(ready.values()), _TIMING_SECONDS))
+        timings = _rounds(list(ready.values()), _TIMING_SECONDS)
         for finding, times in zip(ready, timings, strict=True):
             yield replace(finding, seconds=times.median, spread=times.spread)
 
 
-def _rounds(turns: Sequence[timing.Turn], seconds: float) -> Any:
-    return timing.paired(turns, seconds, "timing", least_rounds=3, drop_losers=False)
+def _rounds(turns: Sequence[timing.Turn], seconds: float) -> list[timing.Timing]:
+    return Budget(seconds).spend(timing.paired(turns, seconds, "timing", least_rounds=3, drop_losers=False))
 
 
 def _checks(device: Device) -> Iterator[tuple[str, cases.Case, Settings]]:
@@ -143,5 +142,5 @@ def _seconds_on_device(bound: Bound) -> float:
     start = time.perf_counter()
     bound.repeat()
     times = min(max(int(_LONG_ENOUGH_SECONDS / (time.perf_counter() - start)), 1), 50)
-    (measured,) = finish(_rounds([timing.one_at_a_time(partial(bound.repeat, times))], 0))
+    (measured,) = _rounds([timing.one_at_a_time(partial(bound.repeat, times))], 0)
     return measured.median / times

@@ -69,9 +69,9 @@ def _run(job: Job, seconds: float) -> tuple[list[Finding], bool]:
     found = [msgspec.json.decode(line, type=Finding) for line in lines]
     latest = {(each.section, each.name, each.device): each for each in found}
     if ending:
-        subject = ("network", job.network) if job.network else ("check", "the rest")
+        section, name = ("network", job.network) if job.network else ("check", "the rest")
         interrupted = [key for key, each in latest.items() if each.outcome == "unfinished"]
-        for key in interrupted or [(*subject, device.label) for device in job.devices]:
+        for key in interrupted or [(section, name, device.label) for device in job.devices]:
             known = latest.get(key) or Finding(*key, "unfinished")
             latest[key] = replace(known, outcome=outcome, detail=ending)
     return list(latest.values()), not ending

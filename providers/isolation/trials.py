@@ -18,7 +18,8 @@ import numpy as np
 from trivium.graph.errors import DataError, DeviceError, TriviumError, UnsupportedError
 from trivium.graph.model import Model, Operation, ValueType
 from trivium.providers import registry
-from trivium.providers.interface import Device, Effort, HostExecutable, Settings, Store
+from trivium.providers.bound import Bound
+from trivium.providers.interface import Device, Effort, Settings, Store
 from trivium.providers.isolation import channel, limits
 from trivium.providers.isolation.supervisor import Child, ChildEnded
 from trivium.providers.refusal import RefusedValuesError
@@ -117,17 +118,7 @@ def compile_and_run(device: Device, model: Model, settings: Settings, effort: Ef
         return
     inputs = [_made_up(value) for value in types]
     try:
-        if isinstance(executable, HostExecutable):
-            executable.run(inputs)
-            return
-        memory = provider.memory(device)
-        sources = [memory.allocate(value) for value in types]
-        results = [memory.allocate(model.types[name]) for name in model.outputs]
-        for array, buffer in zip(inputs, sources, strict=True):
-            memory.upload(array, buffer)
-        executable.bind(sources, results)()
-        for buffer in results:
-            memory.download(buffer)
+        Bound(provider, device, model, executable).run(inputs)
     except (DataError, RefusedValuesError) as error:
         logger.debug(
             "the made-up inputs do not suit the subgraph, which is no fault of the device: %s", error

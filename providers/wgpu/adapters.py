@@ -118,6 +118,7 @@ def _describe(adapter: Any, limited: Any, id: str, space: str, twin: int = 0) ->
         integrated=info["adapter_type"] == "IntegratedGPU",
         memory=identity.card.memory,
         precisions=capabilities.precisions,
+        shapes="open",
         engine_version=version("wgpu"),
         driver=f"{info['backend_type']} {info['description'] or identity.card.driver}".strip(),
         capabilities=capabilities.describe(),

@@ -7,21 +7,26 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from trivium.graph.errors import DataError, UnsupportedError
 from trivium.graph.model import Model
 from trivium.providers.interface import Effort, Settings
 from trivium.providers.wgpu.capabilities import Capabilities
-from trivium.providers.wgpu.executable import WgpuExecutable
+from trivium.providers.wgpu.executable import StaticExecutable, WgpuExecutable
 from trivium.providers.wgpu.fusion import fuse
 from trivium.providers.wgpu.generation import Generator
 from trivium.providers.wgpu.gpu import Gpu
 from trivium.providers.wgpu.ir.node import Refusal, building
+from trivium.providers.wgpu.ir.sizes import Numbers
 from trivium.providers.wgpu.kernels.variants import named
+from trivium.providers.wgpu.loaded import Arena, Loaded
 from trivium.providers.wgpu.lowering import Network, lower
+from trivium.providers.wgpu.open_shapes import OpenShapes
 from trivium.providers.wgpu.shader import Kernel
 from trivium.providers.wgpu.tuning import tune
+from trivium.providers.wgpu.values import Values, has_open_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -29,38 +34,51 @@ logger = logging.getLogger(__name__)
 def compile_model(gpu: Gpu, model: Model, settings: Settings, effort: Effort) -> WgpuExecutable:
     """The options are for tests and experiments: `family` is `hardware` or `software`, whatever the adapter,
     `variant` takes each kernel's variant of that rank, and `kernel` the one of that name where it fits."""
-    disabled = [name.strip() for name in os.environ.get("TRIVIUM_DISABLE", "").split(",")]
     options, capabilities = dict(settings.options), gpu.capabilities
     if unknown := options.keys() - {"family", "variant", "kernel"}:
         raise DataError(f"wgpu has no option {min(unknown)!r}. Remove it, or tune the model again.")
     if "family" in options:
         capabilities = replace(capabilities, software=options["family"] == "software")
     capabilities = replace(capabilities, float16=capabilities.float16 and settings.precision == "f16")
+    load = partial(_load, gpu, capabilities, options, Arena(gpu))
+    inputs, outputs = ([model.types[name] for name in names] for names in (model.inputs, model.outputs))
+    if has_open_inputs(model):
+        # Variants are timed only for fixed shapes: no one timing holds for a range of them.
+        return WgpuExecutable(gpu, inputs, outputs, OpenShapes(model, partial(load, None)))
+    return StaticExecutable(gpu, inputs, outputs, load(effort, Values(model)).sized(Numbers()))
+
+
+def _load(
+    gpu: Gpu,
+    capabilities: Capabilities,
+    options: Mapping[str, str],
+    arena: Arena,
+    effort: Effort | None,
+    values: Values,
+) -> Loaded:
+    disabled = [name.strip() for name in os.environ.get("TRIVIUM_DISABLE", "").split(",")]
     with building:
-        network = lower(model, capabilities)
+        network = lower(values, capabilities)
     try:
         try:
             kernels = _generate(gpu, network, capabilities, effort, options, fused="fusion" not in disabled)
         except Refusal as refusal:
             # Operations that each fit the limits may together not.
             logger.debug("compiling without fusion, since a fused kernel was refused: %s", refusal)
-            kernels = _generate(gpu, network, capabilities, Effort(), options, fused=False)
+            kernels = _generate(gpu, network, capabilities, None, options, fused=False)
     except Refusal as refusal:
         raise UnsupportedError(f"wgpu cannot run this subgraph: {refusal}. Allow another device.") from None
-    logger.debug("%d operations became %d kernels", len(model.operations), len(kernels))
+    logger.debug("%d operations became %d kernels", len(values.model.operations), len(kernels))
     if folder := os.environ.get("TRIVIUM_DUMP"):
         _dump(kernels, Path(folder))
-    inputs, outputs = ([model.types[name] for name in names] for names in (model.inputs, model.outputs))
-    executable = WgpuExecutable(gpu, kernels, network, inputs, outputs, reuse="reuse" not in disabled)
-    executable.warm()
-    return executable
+    return Loaded(gpu, kernels, network, arena, reuse="reuse" not in disabled)
 
 
 def _generate(
     gpu: Gpu,
     network: Network,
     capabilities: Capabilities,
-    effort: Effort,
+    effort: Effort | None,
     options: Mapping[str, str],
     *,
     fused: bool,
@@ -71,7 +89,7 @@ def _generate(
             if "kernel" in options:
                 pattern.variants = named(options["kernel"], pattern.stage, capabilities) or pattern.variants
             pattern.choice = int(options.get("variant", 0)) % len(pattern.variants)
-    if "variant" not in options:
+    if effort is not None and "variant" not in options:
         tune(gpu, generator.patterns, effort)
     with building:
         return generator.kernels()

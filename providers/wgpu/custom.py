@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from trivium.graph.model import Model, Operation
 from trivium.providers.wgpu.ir.node import Refusal
-from trivium.providers.wgpu.ir.tensor import Computed, Procedure, Produced, Source, Tensor, compute
+from trivium.providers.wgpu.ir.tensor import Computed, Measured, Procedure, Produced, Source, Tensor, compute
 from trivium.providers.wgpu.shader import MOST_WORKGROUPS, Kernel, is_writable
 
 _STORAGE = re.compile(r"((?:@\w+\s*\([^)]*\)\s*)+)var\s*<\s*storage\s*(?:,\s*(\w+)\s*)?,?\s*>")
@@ -34,7 +34,7 @@ def lower(operation: Operation, model: Model, inputs: Sequence[Tensor | None]) -
     if not types or not all(type.is_static for type in types):
         raise Refusal("the custom operator's output shapes are not known before running")
     given = [tensor for tensor in inputs if tensor is not None]
-    arguments = [(tensor.shape, tensor.dtype) for tensor in given]
+    arguments = [(tuple(map(int, tensor.shape)), tensor.dtype) for tensor in given]
     text = operator.wgsl
     if callable(text):
         text = text(*arguments, **operation.attributes)
@@ -63,7 +63,11 @@ def lower(operation: Operation, model: Model, inputs: Sequence[Tensor | None]) -
 
 def _stored(tensor: Tensor, private: bool) -> Tensor:
     """The tensor in a buffer. A shader that may write to an input gets a private copy."""
-    if not private and not (isinstance(tensor, Computed) and tensor.is_view):
+    if (
+        not private
+        and not isinstance(tensor, Measured)
+        and not (isinstance(tensor, Computed) and tensor.is_view)
+    ):
         return tensor
     copy = compute(tensor.shape, tensor.__getitem__)
     copy.is_view = False

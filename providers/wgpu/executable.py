@@ -1,146 +1,95 @@
-"""A compiled subgraph on a device: its weights, its arena, and launches that only encode and submit."""
+"""A compiled subgraph on a device, and launches that only encode and submit."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import wgpu
 
-from trivium.graph.errors import DataError
+from trivium.graph.errors import DataError, UnsupportedError
 from trivium.graph.model import ValueType
 from trivium.providers.interface import DeviceExecutable, Launch
-from trivium.providers.wgpu import native, submits
-from trivium.providers.wgpu.arena import Lifetime, live_peak, place
-from trivium.providers.wgpu.gpu import Dispatch, Gpu, Pipeline, Range, encode, padded
+from trivium.providers.wgpu import native
+from trivium.providers.wgpu.gpu import Dispatch, Gpu, encode
 from trivium.providers.wgpu.ir.node import UINT32
-from trivium.providers.wgpu.ir.tensor import Constant, Tensor
-from trivium.providers.wgpu.lowering import Network
-from trivium.providers.wgpu.memory import Checks, WgpuBuffer, memory_of
-from trivium.providers.wgpu.shader import Kernel
+from trivium.providers.wgpu.loaded import Sized
+from trivium.providers.wgpu.memory import WgpuBuffer, memory_of
 
-
-@dataclass(frozen=True)
-class _Step:
-    pipeline: Pipeline
-    workgroups: tuple[int, int, int]
-    bindings: tuple[Range | int, ...]
-    """A number stands for that buffer of the inputs followed by the outputs."""
-    group: Any
-    """The bind group, if it is the same for every launch."""
+Shapes = tuple[tuple[int, ...], ...]
+"""Of each input."""
 
 
 class WgpuExecutable(DeviceExecutable):
-    """Launches share the arena. That is safe, since each holds the device while it submits."""
+    """Launches share the intermediates. That is safe, since each holds the device while it submits."""
 
     def __init__(
         self,
         gpu: Gpu,
-        kernels: Sequence[Kernel],
-        network: Network,
         input_types: Sequence[ValueType],
         output_types: Sequence[ValueType],
-        *,
-        reuse: bool = True,
+        sized: Callable[[Shapes], Sized],
     ) -> None:
-        self._gpu, self._types = gpu, (tuple(input_types), tuple(output_types))
-        self._memory = memory_of(gpu)
-        self._errors = network.errors
-        most = submits.most_work(gpu.device)
-        kernels = [piece for kernel in kernels for piece in submits.pieces(kernel, most)]
-        self._submits = submits.group(kernels, most)
-        self.kernel_names = tuple(kernel.name for kernel in kernels)
-        self.operations = tuple(kernel.operation for kernel in kernels)
-        """The operation that each dispatch is accounted to."""
-        boundary = (*network.inputs, *network.outputs)
-        places: dict[Tensor, Range | int] = {tensor: number for number, tensor in enumerate(boundary)}
-        lifetimes: dict[Tensor, Lifetime] = {}
-        weights: dict[Constant, None] = {}
-        for step, kernel in enumerate(kernels):
-            for tensor in kernel.tensors:
-                if isinstance(tensor, Constant):
-                    weights[tensor] = None
-                elif tensor not in places:
-                    first = lifetimes[tensor].first if tensor in lifetimes else step
-                    lifetimes[tensor] = Lifetime(_nbytes(tensor), first, step if reuse else len(kernels))
-        limits = gpu.capabilities
-        layout = place(lifetimes, max(limits.alignment, 64), limits.buffer_bytes)
-        self.arena_bytes = sum(layout.sizes)
-        """The memory that all intermediates take."""
-        self.live_bytes = live_peak(lifetimes)
-        """The largest sum of intermediates that are alive together."""
-        arenas = [gpu.buffer(size) for size in layout.sizes]
-        for tensor, (number, offset) in layout.places.items():
-            places[tensor] = (arenas[number], offset, _nbytes(tensor))
-        for tensor in weights:
-            buffer = self._memory.weight(tensor)
-            places[tensor] = (buffer, 0, buffer.size)
-        self._steps = [self._prepare(kernel, places) for kernel in kernels]
-
-    def _prepare(self, kernel: Kernel, places: dict[Tensor, Range | int]) -> _Step:
-        pipeline = self._gpu.pipeline(kernel)
-        bindings = tuple(places[tensor] for tensor in kernel.tensors)
-        ranges = [each for each in bindings if not isinstance(each, int)]
-        with self._gpu.using(f"binding {kernel.name}"):
-            group = self._gpu.bind_group(pipeline.layout, ranges) if len(ranges) == len(bindings) else None
-        return _Step(pipeline, kernel.workgroups, bindings, group)
+        self.gpu, self.sized = gpu, sized
+        self.types = (tuple(input_types), tuple(output_types))
 
     def bind(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> WgpuLaunch:
-        buffers = [self._memory.own(buffer) for buffer in (*inputs, *outputs)]
-        for role, given, expected in zip(("input", "output"), (inputs, outputs), self._types, strict=True):
-            if tuple(buffer.type for buffer in given) != expected:
+        buffers = [memory_of(self.gpu).own(buffer) for buffer in (*inputs, *outputs)]
+        for role, given, expected in zip(("input", "output"), (inputs, outputs), self.types, strict=True):
+            if len(given) != len(expected) or not all(map(_suits, given, expected)):
                 found, wanted = ", ".join(str(each.type) for each in given), ", ".join(map(str, expected))
                 raise DataError(f"the {role} tensors are ({found}); the graph expects ({wanted}).")
         handles = [buffer.handle for buffer in buffers]
         if any(handles.count(buffer.handle) > 1 for buffer in outputs):
             raise DataError("an output's buffer is also an input or another output. Give each its own.")
-        checks = {}
-        if self._errors:
-            buffers.append(self._memory.allocate(ValueType(UINT32, (len(self._errors),))))
-            handles.append(buffers[-1].handle)
-            checks[self._errors] = buffers[-1]
-        dispatches = []
-        with self._gpu.using("binding buffers", DataError):
-            for buffer in buffers:
-                buffer.check()
-            for step in self._steps:
-                ranges = (
-                    (handles[each], 0, buffers[each].size) if isinstance(each, int) else each
-                    for each in step.bindings
-                )
-                group = step.group or self._gpu.bind_group(step.pipeline.layout, ranges)
-                dispatches.append((step.pipeline.handle, group, step.workgroups))
-        return WgpuLaunch(self._gpu, [dispatches[each] for each in self._submits], inputs, outputs, checks)
+        return WgpuLaunch(self, inputs, outputs)
+
+
+class StaticExecutable(WgpuExecutable):
+    """A subgraph whose shapes are all fixed."""
+
+    def __init__(
+        self, gpu: Gpu, input_types: Sequence[ValueType], output_types: Sequence[ValueType], sized: Sized
+    ) -> None:
+        super().__init__(gpu, input_types, output_types, lambda _: sized)
+        kernels = [sized.loaded.kernels[number] for submit in sized.submits for number, _, _ in submit]
+        self.kernel_names = tuple(kernel.name for kernel in kernels)
+        self.operations = tuple(kernel.operation for kernel in kernels)
+        """The operation that each dispatch is accounted to."""
+        # Drivers compile, and wgpu clears buffers, on first use. So run one workgroup of each kernel now.
+        samples = [(pipeline, group, (1, 1, 1)) for pipeline, group, _ in self.scratch_launch().dispatches]
+        with gpu.using("running a subgraph"):
+            gpu.submit(partial(encode, dispatches=samples))
+        memory_of(gpu).reserve_staging(
+            [*(type.nbytes for type in output_types), 4 * len(sized.loaded.errors)]
+        )
+        memory_of(gpu).synchronize()
+        self.arena_bytes, self.live_bytes = sized.loaded.arena_bytes, sized.loaded.live_bytes
 
     def scratch_launch(self) -> WgpuLaunch:
         """A launch on zeroed buffers of its own."""
-        inputs, outputs = ([self._memory.allocate(type) for type in types] for types in self._types)
+        inputs, outputs = ([memory_of(self.gpu).allocate(type) for type in types] for types in self.types)
         return self.bind(inputs, outputs)
-
-    def warm(self) -> None:
-        """Run a workgroup of each kernel: drivers compile, and wgpu clears buffers, on first use."""
-        dispatches = self.scratch_launch().dispatches
-        samples = [(pipeline, group, (1, 1, 1)) for pipeline, group, _ in dispatches]
-        with self._gpu.using("running a subgraph"):
-            self._gpu.submit(lambda encoder: encode(encoder, samples))
-        self._memory.reserve_staging([*(type.nbytes for type in self._types[1]), 4 * len(self._errors)])
-        self._memory.synchronize()
 
 
 class WgpuLaunch(Launch):
     def __init__(
-        self,
-        gpu: Gpu,
-        submits: Sequence[Sequence[Dispatch]],
-        inputs: Sequence[WgpuBuffer],
-        outputs: Sequence[WgpuBuffer],
-        checks: Checks,
+        self, executable: WgpuExecutable, inputs: Sequence[WgpuBuffer], outputs: Sequence[WgpuBuffer]
     ) -> None:
-        self._gpu, self._submits, self._checks = gpu, submits, checks
+        self._gpu, self._sized_for = executable.gpu, executable.sized
         self._inputs, self._outputs = tuple(inputs), tuple(outputs)
+        self._is_open = not isinstance(executable, StaticExecutable)
+        self._sized: Sized | None = None
+        self._bound_for: object = None
+        self._groups: list[Any] = []
+        self._checks: dict[tuple[str, ...], WgpuBuffer] = {}
+        self._submits: list[list[Dispatch]] = []
         self._encoded: list[Any] = []
+        if not self._is_open:
+            with self._gpu.using("binding buffers", DataError):
+                self._check_buffers()
+                self._fit(self._sized_for(()))
 
     @property
     def dispatches(self) -> list[Dispatch]:
@@ -148,37 +97,69 @@ class WgpuLaunch(Launch):
 
     def __call__(self) -> None:
         """Commands are good for one submit. The next call's are encoded while the GPU runs this one's."""
+        sized = self._sized_for(tuple(each.shape for each in self._inputs)) if self._is_open else None
         with self._gpu.using("running a subgraph") as device:
-            self._prepare()
+            self._check_buffers()
+            is_as_before = sized is None or self._fit(sized)
+            self._hand_on_checks()
             encoded, self._encoded = self._encoded, []
             if encoded:
                 self._gpu.check_alive()
             for commands in encoded or self._encode():
                 device.queue.submit([commands])
-            self._encoded = self._encode()
+            if is_as_before:
+                self._encoded = self._encode()
 
     def record(self, encoder: Any) -> None:
         if not isinstance(encoder, wgpu.GPUCommandEncoder):
             raise DataError(f"encoder is a {type(encoder).__name__}. Pass a wgpu.GPUCommandEncoder.")
         if native.device_of(encoder) is not self._gpu.gpu_device:
             raise DataError("the encoder belongs to another device. Create it on the context's gpu_device.")
+        if self._is_open:
+            raise UnsupportedError("only fixed shapes can be recorded into an encoder. Give the model those.")
         with self._gpu.using("recording a subgraph", DataError):
-            self._prepare()
+            self._check_buffers()
+            self._hand_on_checks()
             encode(encoder, self.dispatches)
 
-    def _prepare(self) -> None:
-        """Check the buffers, and hand on to the outputs every check that their values rest on."""
-        checks = dict(self._checks)
-        for buffer in self._inputs:
+    def _fit(self, sized: Sized) -> bool:
+        """Make the dispatches for a request's shapes, and say whether they are those of the last call."""
+        loaded, buffers = sized.loaded, [*self._inputs, *self._outputs]
+        loaded.prepare(sized)
+        for buffer, shape in zip(self._outputs, sized.output_shapes, strict=True):
+            buffer.resize(shape)
+        bound_for = (loaded, loaded.version, [buffer.handle for buffer in buffers])
+        if bound_for == self._bound_for and sized is self._sized:
+            return True
+        self._sized, self._encoded = None, []
+        if bound_for != self._bound_for:
+            flags = ValueType(UINT32, (len(loaded.errors),))
+            self._checks = {loaded.errors: memory_of(self._gpu).allocate(flags)} if loaded.errors else {}
+            self._groups, self._bound_for = loaded.bind([*buffers, *self._checks.values()]), bound_for
+        self._submits = [
+            [(pipeline, self._groups[number], workgroups) for number, pipeline, workgroups in submit]
+            for submit in sized.submits
+        ]
+        self._sized = sized
+        return False
+
+    def _check_buffers(self) -> None:
+        for buffer in (*self._inputs, *self._outputs):
             buffer.check()
-            checks = {**buffer.checks, **checks} if buffer.checks else checks
+
+    def _hand_on_checks(self) -> None:
+        """The outputs' values rest on this launch's checks, and on all that its inputs' values rest on."""
+        checks = {errors: flags for buffer in self._inputs for errors, flags in buffer.checks.items()}
+        checks.update(self._checks)
         for buffer in self._outputs:
-            buffer.check()
             buffer.checks = checks
 
     def _encode(self) -> list[Any]:
         return [self._gpu.commands(partial(encode, dispatches=each)) for each in self._submits]
 
 
-def _nbytes(tensor: Tensor) -> int:
-    return padded(tensor.nbytes)
+def _suits(buffer: WgpuBuffer, expected: ValueType) -> bool:
+    """Open dimensions may be named differently in each subgraph."""
+    if expected.is_static or buffer.type.is_static:
+        return buffer.type == expected
+    return buffer.type.dtype == expected.dtype

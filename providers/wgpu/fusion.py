@@ -27,6 +27,7 @@ from trivium.providers.wgpu.ir.node import (
     substitute,
     walk,
 )
+from trivium.providers.wgpu.ir.sizes import at_most, example, same, same_shape
 from trivium.providers.wgpu.ir.tensor import Assembled, Computed, Indices, Procedure, Produced, Tensor
 from trivium.providers.wgpu.shader import Shader
 
@@ -178,11 +179,11 @@ def _absorb(tensor: Computed, stage: Stage, bindings: int) -> bool:
         return not reductions and _take_as_epilogue(tensor, stage, site, bindings)
     rows, length = site.variables, _row_length(tensor)
     if (
-        length > 1
+        not at_most(length, 1)
         and rows < set(stage.axes)
         and (stage.rows == rows or (stage.rows is None and not reductions))
-        and count(rows) == tensor.size
-        and tensor.size * length == stage.size
+        and same(count(rows), tensor.size)
+        and same(tensor.size * length, stage.size)
     ):
         if fused := _inline(tensor, stage, bindings):
             stage.rows = rows
@@ -193,7 +194,7 @@ def _absorb(tensor: Computed, stage: Stage, bindings: int) -> bool:
     evaluations = stage.size * count(axis for node in inside for axis in node.detail[1])
     if stage.rows is not None:
         evaluations = count(stage.rows | rows)
-    if evaluations > tensor.size or not _inline(tensor, stage, bindings):
+    if not at_most(evaluations, tensor.size) or not _inline(tensor, stage, bindings):
         return False
     if reduces:
         stage.operation = tensor.operation
@@ -206,18 +207,18 @@ def _row_length(tensor: Tensor, depth: int = 8) -> int:
         return 0
     if tensor.value.operator == "reduce":
         return count(tensor.value.detail[1])
-    return max(
-        (_row_length(each, depth - 1) for each in tensor.reads() if each.size == tensor.size), default=0
-    )
+    lengths = (_row_length(each, depth - 1) for each in tensor.reads() if same(each.size, tensor.size))
+    return max(lengths, key=example, default=0)
 
 
 def _reads_statistic(tensor: Computed) -> bool:
-    return any(each.size < tensor.size == each.size * _row_length(each) for each in tensor.reads())
+    others = (each for each in tensor.reads() if not same(each.size, tensor.size))
+    return any(same(tensor.size, each.size * _row_length(each)) for each in others)
 
 
 def _take_as_epilogue(tensor: Computed, stage: Stage, site: Value, bindings: int) -> bool:
     """Make the stage run over the contraction's own axes, whatever reshapes and transposes lie between."""
-    if stage.size != tensor.size or loads(*stage.indices):
+    if not same(stage.size, tensor.size) or loads(*stage.indices):
         return False
     inverse = _invert(ravel(site.arguments, tensor.shape), stage.axes, ravel(tensor.axes, tensor.shape))
     buffers = {each.detail for each in stage.reads()}.union(tensor.reads()) - {tensor}
@@ -230,21 +231,25 @@ def _take_as_epilogue(tensor: Computed, stage: Stage, site: Value, bindings: int
 
 def _invert(position: Index, axes: Sequence[Index], result: Index) -> dict[Index, Index] | None:
     """Each axis in terms of `result`, if `position` only reorders the digits of the axes."""
-    digits: dict[Index, list[tuple[int, int, Index]]] = {axis: [] for axis in axes if axis.high}
-    weight = 1
-    for atom, factor in sorted(position.terms.items(), key=lambda term: term[1]):
+    digits: dict[Index, list[tuple[int, int, Index]]] = {axis: [] for axis in axes if axis.variables}
+    weight, remaining = 1, dict(position.terms)
+    while remaining:
+        atom = next((each for each, factor in remaining.items() if same(factor, weight)), None)
+        if atom is None:
+            return None
+        factor = remaining.pop(atom)
         inner = atom.arguments[0] if atom.operator == "modulo" else atom
         axis, unit = (inner.arguments[0], inner.detail) if inner.operator == "divide" else (inner, 1)
-        if factor != weight or axis not in digits:
+        if axis not in digits:
             return None
         digits[axis].append((unit, atom.extent, result // factor % atom.extent))
         weight *= atom.extent
     for axis, parts in digits.items():
-        parts.sort(key=lambda part: part[0])
+        parts.sort(key=lambda part: example(part[0]))
         units = [1, *(unit * extent for unit, extent, _ in parts)]
-        if units != [*(unit for unit, _, _ in parts), axis.extent]:
+        if not same_shape(units, [*(unit for unit, _, _ in parts), axis.extent]):
             return None
-    if position.offset:
+    if not same(position.offset, 0):
         return None
     return {axis: combine((digit, unit) for unit, _, digit in parts) for axis, parts in digits.items()}
 
@@ -255,15 +260,19 @@ def _start_attention(tensor: Computed, stage: Stage, site: Value, product: Value
         return False
     weights = _before_nan_to_zero(tensor) or tensor
     operator = "attend" if weights is tensor else "attend_or_zero"
-    if not isinstance(weights, Computed) or weights.softmax_of is None or weights.shape != tensor.shape:
+    if (
+        not isinstance(weights, Computed)
+        or weights.softmax_of is None
+        or not same_shape(weights.shape, tensor.shape)
+    ):
         return False
     scores, axis = weights.softmax_of
     keys = product.detail[1]
     others = [each for n, each in enumerate(site.arguments) if n != axis]
-    if keys != (site.arguments[axis],) or keys[0].extent != scores.shape[axis]:
+    if keys != (site.arguments[axis],) or not same(keys[0].extent, scores.shape[axis]):
         return False
     width = count(product.variables - site.variables)
-    if any(keys[0] in each.variables for each in others) or width > _WIDEST_HEAD:
+    if any(keys[0] in each.variables for each in others) or not at_most(width, _WIDEST_HEAD):
         return False
     values = next(factor for factor in product.arguments[0].arguments if factor is not site)
     term = apply("weigh", scores[site.arguments], values)
@@ -287,11 +296,15 @@ def _absorb_into_attention(tensor: Computed, stage: Stage, site: Value, bindings
     score = outer.arguments[0].arguments[0]
     if site not in walk(outer):
         plain = all(node.operator != "reduce" for node in walk(tensor.value))
-        return plain and stage.size <= tensor.size and _inline(tensor, stage, bindings)
-    if site not in walk(score) or tensor.size < count(score.variables) or any(site in walk(n) for n in inner):
+        return plain and at_most(stage.size, tensor.size) and _inline(tensor, stage, bindings)
+    if (
+        site not in walk(score)
+        or not at_most(count(score.variables), tensor.size)
+        or any(site in walk(n) for n in inner)
+    ):
         return False
     if any(node.operator == "reduce" for node in walk(tensor.value)) and (
-        inner or not is_contraction(tensor.value) or count(tensor.value.detail[1]) > _WIDEST_HEAD
+        inner or not is_contraction(tensor.value) or not at_most(count(tensor.value.detail[1]), _WIDEST_HEAD)
     ):
         return False
     return _inline(tensor, stage, bindings)

@@ -44,8 +44,8 @@ class Gpu:
         self.device, self.gpu_device = device, gpu_device
         self.capabilities = Capabilities.of(device)
         self._lock = threading.RLock()
-        self._pipelines: OrderedDict[tuple[str, tuple[bool, ...]], Pipeline] = OrderedDict()
-        self._layouts: dict[tuple[bool, ...], Any] = {}
+        self._pipelines: OrderedDict[tuple[str, tuple[str, ...]], Pipeline] = OrderedDict()
+        self._layouts: dict[tuple[str, ...], Any] = {}
 
     @contextmanager
     def using(self, doing: str, invalid: type[TriviumError] = DeviceError) -> Generator[Any]:
@@ -78,20 +78,27 @@ class Gpu:
         with self.using(f"allocating {nbytes} bytes") as device:
             return device.create_buffer(size=padded(nbytes), usage=usage)
 
-    def layout(self, writable: tuple[bool, ...]) -> Any:
+    def with_room(self, nbytes: int) -> int:
+        """Up to an eighth more, so that a tensor which keeps growing is seldom moved."""
+        step = max(1 << max(nbytes.bit_length() - 4, 0), 256)
+        return max(
+            min(-(-nbytes // step) * step, self.capabilities.binding_bytes // 16 * 16), padded(nbytes), 16
+        )
+
+    def layout(self, kinds: tuple[str, ...]) -> Any:
         """Explicit, since an automatic layout drops the bindings that a shader does not use."""
-        if writable not in self._layouts:
-            kinds = ("storage" if each else "read-only-storage" for each in writable)
-            self._layouts[writable] = self.gpu_device.create_bind_group_layout(
+        if kinds not in self._layouts:
+            self._layouts[kinds] = self.gpu_device.create_bind_group_layout(
                 entries=[
                     {"binding": slot, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
                     for slot, kind in enumerate(kinds)
                 ]
             )
-        return self._layouts[writable]
+        return self._layouts[kinds]
 
     def pipeline(self, kernel: Kernel) -> Pipeline:
-        key = (kernel.text, tuple(map(is_writable, kernel.tensors)))
+        kinds = ["storage" if is_writable(tensor) else "read-only-storage" for tensor in kernel.tensors]
+        key = (kernel.text, (*kinds, *["uniform"] * bool(kernel.sizes)))
         with self.using(f"compiling the shader of {kernel.name}", UnsupportedError) as device:
             if key not in self._pipelines:
                 layout = self.layout(key[1])

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from trivium.graph.errors import UnsupportedError
 from trivium.graph.model import Model, Operation, ValueType
-from trivium.providers.wgpu import custom, operators, storage
+from trivium.providers.wgpu import custom, operators
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import fuse
 from trivium.providers.wgpu.generation import Generator
@@ -16,6 +15,7 @@ from trivium.providers.wgpu.ir.node import UINT32, Refusal, building, ravel
 from trivium.providers.wgpu.ir.tensor import (
     Computed,
     Constant,
+    Measured,
     Source,
     Tensor,
     cast,
@@ -26,7 +26,8 @@ from trivium.providers.wgpu.ir.tensor import (
 )
 from trivium.providers.wgpu.kernels import attention
 from trivium.providers.wgpu.kernels.elements import Elements
-from trivium.providers.wgpu.operators.call import Target
+from trivium.providers.wgpu.operators.call import NEEDS_FIXED_SIZES, Target
+from trivium.providers.wgpu.values import Values
 
 _LARGEST_KEYED_CONSTANT = 1024
 
@@ -37,28 +38,32 @@ class Network:
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    output_shapes: tuple[tuple[int, ...], ...]
+    """As the model has them. An output's tensor has the same bytes, but may have another shape."""
     errors: tuple[str, ...] = ()
     """If there are any, a last, further output has a flag for each, set where the run must raise it."""
 
 
-def lower(model: Model, capabilities: Capabilities) -> Network:
-    tensors: dict[str, Tensor] = {}
-    target = Target(capabilities)
-    for name in model.inputs:
-        type = model.types[name]
-        if not type.is_static:
-            raise UnsupportedError(f"input {name!r} is {type}; wgpu needs fixed sizes. Give samples=.")
-        tensors[name] = Source(type.sizes, type.dtype)
+def lower(values: Values, capabilities: Capabilities) -> Network:
+    model, target = values.model, Target(capabilities)
+    try:
+        tensors = {name: _given(name, values, capabilities) for name in model.inputs}
+    except Refusal as refusal:
+        raise UnsupportedError(f"wgpu cannot take an input: {refusal}. Allow another device.") from None
     for operation in model.operations:
         try:
-            _lower_operation(operation, model, tensors, target)
+            _lower_operation(operation, values, tensors, target)
         except Refusal as refusal:
             raise UnsupportedError(
                 f"wgpu cannot run {operation.name} ({operation.op_type}): {refusal}. Allow another device."
             ) from None
-    outputs = _distinct([_tensor(name, model, tensors) for name in model.outputs])
-    errors = tuple(message for _, message in target.checks.values())
-    return Network(tuple(tensors[name] for name in model.inputs), (*outputs, *_flags(target)), errors)
+    results = [tensors.get(name) or _given(name, values, capabilities) for name in model.outputs]
+    return Network(
+        tuple(tensors[name] for name in model.inputs),
+        (*_distinct(results), *_flags(target)),
+        tuple(result.shape for result in results),
+        tuple(message for _, message in target.checks.values()),
+    )
 
 
 def _flags(target: Target) -> tuple[Tensor, ...]:
@@ -72,25 +77,25 @@ def _flags(target: Target) -> tuple[Tensor, ...]:
 
 def refusals(model: Model, capabilities: Capabilities) -> dict[str, str]:
     """Each operation is compiled alone, as far as WGSL. Operations that are alike share the verdict."""
+    values, reasons = Values.typical(model), {}
     verdicts: dict[Hashable, str | None] = {}
-    reasons = {}
+    fixed = values.assumptions.fixed if values.assumptions else []
     for operation in model.operations:
-        key = _signature(operation, model)
+        key = _signature(operation, values)
         if key not in verdicts:
+            fixed.clear()
             with building:
-                verdicts[key] = _refusal(operation, model, capabilities)
+                reason = _refusal(operation, values, capabilities)
+            verdicts[key] = reason or (NEEDS_FIXED_SIZES if fixed else None)
         if reason := verdicts[key]:
             reasons[operation.name] = reason
     return reasons
 
 
-def _refusal(operation: Operation, model: Model, capabilities: Capabilities) -> str | None:
-    types = {name: model.types[name] for name in operation.reads if name not in model.constants}
-    tensors: dict[str, Tensor] = {
-        name: Source(type.sizes, type.dtype) for name, type in types.items() if type.is_static
-    }
+def _refusal(operation: Operation, values: Values, capabilities: Capabilities) -> str | None:
+    tensors: dict[str, Tensor] = {}
     try:
-        _lower_operation(operation, model, tensors, target := Target(capabilities))
+        _lower_operation(operation, values, tensors, target := Target(capabilities))
         outputs = _distinct([tensors[name] for name in operation.writes if name in tensors])
         generator = Generator(fuse((*outputs, *_flags(target)), capabilities.bindings), capabilities)
         for pattern in generator.patterns:
@@ -105,30 +110,38 @@ def _refusal(operation: Operation, model: Model, capabilities: Capabilities) -> 
     return None
 
 
-def _signature(operation: Operation, model: Model) -> Hashable:
+def _signature(operation: Operation, values: Values) -> Hashable:
+    model = values.model
+
     def describe(name: str) -> Hashable:
         array = model.constants.get(name)
         if array is None or array.dtype == object:
-            return model.types.get(name)
+            return values.outline(name)
         small = array.size <= _LARGEST_KEYED_CONSTANT
         return model.types[name], array.tobytes() if small else array.dtype.kind == "f" or name
 
     attributes = tuple(proto.SerializeToString() for proto in operation.attribute_protos)
-    values = (tuple(map(describe, names)) for names in (operation.inputs, operation.outputs))
-    return operation.domain, operation.op_type, attributes, *values
+    described = (tuple(map(describe, names)) for names in (operation.inputs, operation.outputs))
+    return operation.domain, operation.op_type, attributes, *described
 
 
-def _tensor(name: str, model: Model, tensors: dict[str, Tensor]) -> Tensor:
-    if name not in tensors:
-        tensors[name] = Constant(model.constants[name])
-    return tensors[name]
+def _given(name: str, values: Values, capabilities: Capabilities) -> Tensor:
+    """The tensor for a value that no kernel of this network writes."""
+    shape = values.shape(name, capabilities)
+    return values.known(name) or Source(shape, values.model.types[name].dtype)
 
 
-def _lower_operation(operation: Operation, model: Model, tensors: dict[str, Tensor], target: Target) -> None:
-    capabilities = target.capabilities
+def _lower_operation(
+    operation: Operation, values: Values, tensors: dict[str, Tensor], target: Target
+) -> None:
+    model, capabilities = values.model, target.capabilities
+    if operation.writes and all(map(values.is_arithmetic, operation.writes)):
+        tensors.update((name, _given(name, values, capabilities)) for name in operation.writes)
+        return
     for name in operation.reads:
-        _check_type(model.types[name], capabilities, divisible=name in model.constants)
-    inputs = [_tensor(name, model, tensors) if name else None for name in operation.inputs]
+        if name not in tensors:
+            tensors[name] = _given(name, values, capabilities)
+    inputs = [tensors[name] if name else None for name in operation.inputs]
     first = Tensor((), bool).serial
     if (operation.domain, operation.op_type) in model.custom_operators:
         results = custom.lower(operation, model, inputs)
@@ -137,28 +150,13 @@ def _lower_operation(operation: Operation, model: Model, tensors: dict[str, Tens
     for name, result in zip(operation.outputs, (*results, *[None] * len(operation.outputs)), strict=False):
         if not name:
             continue
-        type = model.types[name]
-        _check_type(type, capabilities)
+        type, shape = model.types[name], values.shape(name, capabilities)
         if result is None:
             raise Refusal(f"its output {list(operation.outputs).index(name)} has no kernel")
-        if (result.shape, result.dtype) != (type.shape, type.dtype):
+        if (result.shape, result.dtype) != (shape, type.dtype):
             raise Refusal(f"it gives {ValueType(result.dtype, result.shape)} where the model says {type}")
         tensors[name] = result
         _label(result, first, operation.name)
-
-
-def _check_type(type: ValueType, capabilities: Capabilities, *, divisible: bool = False) -> None:
-    """Weights are divisible: they are spread over several bindings, as far as shaders can count."""
-    if type.container is not None:
-        raise Refusal(f"a GPU buffer cannot hold a value of type {type}")
-    if type.dtype is None or not type.is_static:
-        raise Refusal(f"the shape of a {type} tensor is not known before running")
-    if not storage.is_storable(type.dtype):
-        raise Refusal(f"WGSL has no type for {type}")
-    if type.nbytes > capabilities.binding_bytes and not (divisible and math.prod(type.sizes) < 2**31):
-        raise Refusal(
-            f"a {type} tensor exceeds the device's binding size, {capabilities.binding_bytes} bytes"
-        )
 
 
 def _label(result: Tensor, first: int, name: str) -> None:
@@ -175,7 +173,11 @@ def _distinct(results: Sequence[Tensor]) -> tuple[Tensor, ...]:
     outputs: dict[Tensor, None] = {}
     for result in results:
         tensor = _reshaped(result)
-        if tensor in outputs or isinstance(tensor, Source | Constant) or getattr(tensor, "is_view", False):
+        if (
+            tensor in outputs
+            or isinstance(tensor, Source | Constant | Measured)
+            or getattr(tensor, "is_view", False)
+        ):
             tensor = compute(result.shape, result.__getitem__)
             tensor.operation = result.operation
         outputs[tensor] = None

@@ -14,6 +14,7 @@ import wgpu
 from trivium.graph.errors import DataError
 from trivium.graph.model import ValueType
 from trivium.providers.interface import Memory
+from trivium.providers.refusal import RefusedValuesError
 from trivium.providers.wgpu import native
 from trivium.providers.wgpu.gpu import Gpu, padded
 from trivium.providers.wgpu.ir.tensor import Constant
@@ -33,12 +34,37 @@ class WgpuBuffer:
 
     def __init__(self, gpu: Gpu, handle: Any, type: ValueType, *, shared: bool) -> None:
         self.gpu, self.handle, self.type = gpu, handle, type
-        self.nbytes = type.nbytes
-        self.size = min(padded(self.nbytes), handle.size)
+        self.shape = tuple(size if isinstance(size, int) else 0 for size in type.shape or ())
+        """Where its type is open, that of what was last put in it."""
+        self.size = min(padded(type.nbytes), handle.size) if type.is_static else handle.size
+        """The bytes that kernels bind."""
         self.shared = shared
         """Whether the caller holds the handle too, and so may have destroyed or mapped it."""
         self.checks: Checks = {}
         """Those of the launches that its values came from. A download raises the errors that they flag."""
+
+    @property
+    def nbytes(self) -> int:
+        return ValueType(self.type.dtype, self.shape).nbytes
+
+    def resize(self, shape: tuple[int, ...]) -> None:
+        """Give it a shape that its type allows. What it held is lost if it has to grow."""
+        if shape == self.shape:
+            return
+        wanted, allowed = ValueType(self.type.dtype, shape), self.type.shape
+        if allowed is not None and (
+            len(allowed) != len(shape)
+            or any(
+                isinstance(size, int) and size != given for size, given in zip(allowed, shape, strict=True)
+            )
+        ):
+            raise DataError(f"a {wanted} array does not fit a {self.type} tensor.")
+        if wanted.nbytes > self.gpu.capabilities.binding_bytes:
+            raise RefusedValuesError(f"a {wanted} tensor exceeds the binding size of {self.gpu.device.id}.")
+        if wanted.nbytes > self.size:
+            self.handle = self.gpu.buffer(self.gpu.with_room(wanted.nbytes))
+            self.size = self.handle.size
+        self.shape = shape
 
     @property
     def gpu_buffer(self) -> Any:
@@ -54,7 +80,7 @@ class WgpuBuffer:
             raise DataError(f"the GPUBuffer of a {self.type} tensor is mapped. Call its unmap() first.")
         try:
             # Encoding accepts a destroyed buffer. Binding it is the one call that tells.
-            self.gpu.bind_group(self.gpu.layout((False,)), [(self.handle, 0, 4)])
+            self.gpu.bind_group(self.gpu.layout(("read-only-storage",)), [(self.handle, 0, 4)])
         except wgpu.GPUValidationError as error:
             if "destroyed" not in str(error):
                 raise
@@ -84,12 +110,15 @@ class WgpuMemory(Memory):
         return self._gpu.gpu_device
 
     def allocate(self, type: ValueType) -> WgpuBuffer:
-        _check_static(type)
-        return WgpuBuffer(self._gpu, self._gpu.buffer(type.nbytes), type, shared=False)
+        if type.container is not None or type.dtype is None or type.dtype == object:
+            raise DataError(f"a GPU tensor cannot have type {type}. Give it a numeric dtype.")
+        handle = self._gpu.buffer(type.nbytes if type.is_static else self._gpu.with_room(0))
+        return WgpuBuffer(self._gpu, handle, type, shared=False)
 
     def wrap(self, gpu_buffer: Any, type: ValueType) -> WgpuBuffer:
         """The caller's `wgpu.GPUBuffer` as a tensor, without a copy."""
-        _check_static(type)
+        if not type.is_static or type.dtype == object:
+            raise DataError(f"a GPU tensor cannot have type {type}. Give it a numeric dtype and fixed sizes.")
         if not isinstance(gpu_buffer, wgpu.GPUBuffer):
             raise DataError(f"a {gpu_buffer.__class__.__name__} is not a GPU buffer. Pass a wgpu.GPUBuffer.")
         if native.device_of(gpu_buffer) is not self.gpu_device:  # wgpu panics on a mix.
@@ -112,10 +141,11 @@ class WgpuMemory(Memory):
 
     def upload(self, array: np.ndarray, buffer: Any) -> None:
         buffer = self.own(buffer, "COPY_DST")
-        if array.dtype != buffer.type.dtype or array.shape != buffer.type.shape:
+        if array.dtype != buffer.type.dtype:
             raise DataError(f"a {ValueType.of(array)} array does not fit a {buffer.type} tensor.")
         with self._gpu.using("uploading"):
             buffer.check()
+            buffer.resize(array.shape)
             self.write(array, buffer.handle, 0)
             buffer.checks = {}
 
@@ -150,9 +180,10 @@ class WgpuMemory(Memory):
         with self._gpu.using("copying"):
             source.check()
             target.check()
+            target.resize(source.shape)
             target.checks = source.checks
             if source.nbytes and source.handle is not target.handle:
-                arguments = (source.handle, 0, target.handle, 0, source.size)
+                arguments = (source.handle, 0, target.handle, 0, min(padded(source.nbytes), source.size))
                 self._gpu.submit(lambda encoder: encoder.copy_buffer_to_buffer(*arguments))
 
     def download(self, buffer: Any) -> np.ndarray:
@@ -162,7 +193,7 @@ class WgpuMemory(Memory):
         buffers = [self.own(buffer, "COPY_SRC") for buffer in buffers]
         checks = {flags: errors for buffer in buffers for errors, flags in buffer.checks.items()}
         sources = [*buffers, *checks]
-        arrays = [np.empty(buffer.type.sizes, buffer.type.dtype) for buffer in sources]
+        arrays = [np.empty(buffer.shape, buffer.type.dtype) for buffer in sources]
         reads: list[_Read] = []
         size = 0
         for buffer, array in zip(sources, arrays, strict=True):
@@ -228,11 +259,6 @@ class WgpuMemory(Memory):
 @cache
 def memory_of(gpu: Gpu) -> WgpuMemory:
     return WgpuMemory(gpu)
-
-
-def _check_static(type: ValueType) -> None:
-    if not type.is_static or type.dtype == object:
-        raise DataError(f"a GPU tensor cannot have type {type}. Give it a numeric dtype and fixed sizes.")
 
 
 def _check_usage(handle: Any, usage: str) -> None:

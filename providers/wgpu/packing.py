@@ -26,6 +26,7 @@ from trivium.providers.wgpu.ir.node import (
     walk,
     where,
 )
+from trivium.providers.wgpu.ir.sizes import is_open
 from trivium.providers.wgpu.ir.structure import describe
 from trivium.providers.wgpu.ir.tensor import Constant, Indices, Tensor, variables
 from trivium.providers.wgpu.kernels.product import PANEL, Product, Side, extents, locate, weight_load
@@ -83,7 +84,9 @@ def lay_out(stage: Stage, capabilities: Capabilities) -> list[Stage]:
     product = Product.find(stage)
     for side in product.sides if product else ():
         site = weight_load(side.factor)
-        if product is None or site is None or side.size <= 4 or isinstance(site.detail, Packed):
+        if product is None or site is None or isinstance(site.detail, Packed) or _has_open_sizes(site):
+            continue
+        if side.size <= 4:
             continue
         packed, element = _pack(product, side, site, capabilities)
         # Overlapping windows or a broadcast could make the copy far larger than the weights.
@@ -97,6 +100,10 @@ def lay_out(stage: Stage, capabilities: Capabilities) -> list[Stage]:
     while sites := [each for each in stage.reads() if _is_oversized(each.detail, capabilities)]:
         stage.replace({sites[0]: _load_from_parts(sites[0], capabilities)})
     return [stage]
+
+
+def _has_open_sizes(site: Value) -> bool:
+    return any(isinstance(node, Index) and (is_open(node.low) or is_open(node.high)) for node in walk(site))
 
 
 def _pack(product: Product, side: Side, site: Value, capabilities: Capabilities) -> tuple[Packed, Value]:

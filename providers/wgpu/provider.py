@@ -51,9 +51,14 @@ class WgpuProvider(Provider):
     def time_operations(
         self, device: Device, model: Model, settings: Settings, inputs: Sequence[Any]
     ) -> Mapping[str, float]:
+        from trivium.graph.passes.fold import fold
+        from trivium.providers.wgpu.executable import StaticExecutable
         from trivium.providers.wgpu.timing import time_dispatches
 
+        if not all(model.types[name].is_static for name in model.inputs):
+            model = fold(model, shapes={name: x.shape for name, x in zip(model.inputs, inputs, strict=True)})
         gpu, executable = adapters.open_gpu(device), self.compile(device, model, settings, Effort())
+        assert isinstance(executable, StaticExecutable)
         memory = self.memory(device)
         sources, targets = (
             [memory.allocate(model.types[name]) for name in names] for names in (model.inputs, model.outputs)

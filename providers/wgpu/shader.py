@@ -34,6 +34,7 @@ from trivium.providers.wgpu.ir.node import (
     variable,
     walk,
 )
+from trivium.providers.wgpu.ir.sizes import at_most, divides, is_open, same
 from trivium.providers.wgpu.ir.tensor import Constant, Source, Tensor
 
 MOST_WORKGROUPS = 65535
@@ -56,6 +57,8 @@ class Kernel:
     workgroups: tuple[int, int, int]
     operation: str = ""
     """The operation that its time is reported under."""
+    sizes: tuple[int, ...] = ()
+    """The open sizes that it reads from a uniform buffer, which is bound after the tensors."""
     workgroup_bytes: int = 0
     work: int = 0
     """How many statements all its lanes run."""
@@ -76,6 +79,7 @@ class Shader:
         self.name = name
         self._float16, self._subgroups = float16, subgroups
         self._workgroup_bytes = 0
+        self._sizes: dict[int, str] = {}
         self._lines: list[str] = []
         self._declarations: list[str] = []
         self._known: ChainMap[Any, str] = ChainMap()
@@ -88,13 +92,15 @@ class Shader:
     def workgroups(self, shape: Sequence[int], size: int) -> tuple[tuple[Index, ...], Index]:
         """Launch a workgroup of `size` lanes for each element of a shape; give its indices and the lane."""
         count = math.prod(shape)
-        rows = max(-(-count // MOST_WORKGROUPS), 1)
+        rows = (count - 1) // MOST_WORKGROUPS + 1 if count else 1
         columns = -(-count // rows)
         self._size, self._grid = size, (columns, rows, 1)
         self._declarations.append(FIRST_WORKGROUP.format(0))
-        self.line(f"let number = first_workgroup + {f'group.y * {columns}u + ' if rows > 1 else ''}group.x;")
-        if rows > 1:
-            self.line(f"if (number >= {count}u) {{ return; }}")
+        if same(rows, 1):
+            self.line("let number = first_workgroup + group.x;")
+        else:
+            self.line(f"let number = first_workgroup + group.y * {self.number(columns)} + group.x;")
+            self.line(f"if (number >= {self.number(count)}) {{ return; }}")
         number = self.declare_index("number", count)
         return tuple(self.pin(each) for each in unravel(number, shape)), self.declare_index("lane", size)
 
@@ -105,6 +111,12 @@ class Shader:
         self.leave_unless(group * size + lane < count)
         return unravel(self.declare_index(self.text(group * size + lane), count), shape)
 
+    def number(self, size: int) -> str:
+        """A `u32` for a size, open or not. A negative one wraps around."""
+        return (
+            self._sizes.setdefault(size, f"size{len(self._sizes)}") if is_open(size) else f"{size % 2**32}u"
+        )
+
     def leave_unless(self, condition: Value) -> None:
         if condition.operator != "constant":
             self.line(f"if (!{self.text(condition)}) {{ return; }}")
@@ -112,13 +124,13 @@ class Shader:
     def declare_index(self, text: str, extent: int) -> Index:
         """The index for a `u32` that is known to be in `range(extent)`."""
         result = variable(extent)
-        if extent > 1:
+        if result.variables:
             self._known[result] = text
         return result
 
     def pin(self, number: Index) -> Index:
         """Compute an index here, and hide how from the simplifier."""
-        if number.low == number.high or number.operator == "variable":
+        if not number.variables or number.operator == "variable":
             return number
         return self.declare_index(self.text(number - number.low), number.high - number.low + 1) + number.low
 
@@ -145,13 +157,14 @@ class Shader:
     @contextmanager
     def loop(self, extent: int, *, rolled: bool = False) -> Generator[Index]:
         """With `rolled` the bound has `group.z`, always 0, added, so that drivers cannot unroll the loop."""
-        if extent == 1:
+        if same(extent, 1):
             yield index(0)
             return
         name, repeats = self._fresh("k"), self._repeats
         self._iterations += repeats * (extent + 1)
         self._repeats *= extent
-        with self.block(f"for (var {name} = 0u; {name} < {extent}u{' + group.z' * rolled}; {name}++)"):
+        bound = self.number(extent) + " + group.z" * rolled
+        with self.block(f"for (var {name} = 0u; {name} < {bound}; {name}++)"):
             yield self.declare_index(name, extent)
         self._repeats = repeats
 
@@ -189,9 +202,7 @@ class Shader:
     def subscript(self, position: Index, length: int) -> str:
         """WGSL for a position in an array, clamped unless its range proves that it lies inside."""
         text = self.text(position)
-        if position.low >= 0 and position.high < length:
-            return text
-        return f"min({text}, {max(length - 1, 0)}u)"
+        return text if position.is_below(length) else f"min({text}, {self.number(max(length - 1, 0))})"
 
     def read(self, tensor: Tensor, indices: Sequence[IndexLike]) -> Value:
         """An element, as it is at this point, of a tensor that this shader also writes."""
@@ -226,7 +237,7 @@ class Shader:
         return [
             tensor
             for tensor, used in positions.items()
-            if tensor.dtype in dtypes and tensor.size % 4 == 0 and are_whole_fours(used)
+            if tensor.dtype in dtypes and divides(4, tensor.size) and are_whole_fours(used)
         ]
 
     def hoist(self, *nodes: Node) -> None:
@@ -245,33 +256,35 @@ class Shader:
 
     def _index(self, node: Index) -> str:
         # Negative indices wrap around, which leaves sums right and makes `within` one comparison.
-        if node.operator == "sum" and (node.offset or not node.arguments):
-            if not node.arguments:
-                return f"{node.offset % 2**32}u"
-            return f"({self.text(node - node.offset)} {'+-'[node.offset < 0]} {abs(node.offset)}u)"
+        if node.operator == "sum" and not node.arguments:
+            return self.number(node.offset)
+        if not same(node.offset, 0):
+            return f"({self.text(node - node.offset)} {' '.join(self._signed(node.offset))})"
         first = self.text(node.arguments[0])
         match node.operator:
             case "sum":
-                terms = [
-                    f"{'+-'[factor < 0]} {self.text(atom)}"
-                    + (f" * {abs(factor)}u" if abs(factor) > 1 else "")
-                    for atom, factor in node.terms.items()
-                ]
+                signed = ((self.text(atom), *self._signed(factor)) for atom, factor in node.terms.items())
+                terms = [f"{sign} {atom} * {factor}".removesuffix(" * 1u") for atom, sign, factor in signed]
                 text = " ".join(terms)[2:] if terms[0][0] == "+" else " ".join(["0u", *terms])
             case "divide":
-                text = f"{first} / {node.detail}u"
+                text = f"{first} / {self.number(node.detail)}"
             case "modulo":
-                text = f"{first} % {node.detail}u"
+                text = f"{first} % {self.number(node.detail)}"
             case _:
-                text = f"u32(clamp(i32({first}), 0i, {node.high}i))"
+                text = f"u32(clamp(i32({first}), 0i, i32({self.number(node.high)})))"
         name = self._fresh("n")
         self.line(f"let {name} = {text};")
         return name
+
+    def _signed(self, size: int) -> tuple[str, str]:
+        return ("-", self.number(-size)) if at_most(size, -1) else ("+", self.number(size))
 
     def _value(self, node: Value) -> str:
         match node.operator:
             case "constant":
                 return storage.literal(node.dtype, node.number)
+            case "size":
+                return f"bitcast<{storage.register(node.dtype)}>({self.number(node.detail)})"
             case "named":
                 return node.detail
             case "reduce":
@@ -294,7 +307,7 @@ class Shader:
             case "position":
                 text = f"i32({arguments[0]})"
             case "within":
-                text = f"{arguments[0]} < {node.detail}u"
+                text = f"{arguments[0]} < {self.number(node.detail)}"
             case "dot_bytes":
                 text = f"dot4I8Packed({arguments[0]}, {arguments[1]})"
             case "cast":
@@ -320,7 +333,7 @@ class Shader:
         (operator, axes), (term, identity) = node.detail, node.arguments
         extents = [axis.extent for axis in axes]
         self.hoist(term)
-        if math.prod(extents) <= LONGEST_UNROLLED:
+        if at_most(math.prod(extents), LONGEST_UNROLLED):
             places = itertools.product(*map(range, extents))
             terms = [substitute(term, assign(axes, place)) for place in places]
             return functools.reduce(lambda left, right: apply(operator, left, right), terms)
@@ -331,7 +344,7 @@ class Shader:
                 rest = reduction(operator, axes[1:], substitute(term, {axes[0]: position}), identity)
                 total.set(apply(operator, total.get(), rest))
             return total.get()
-        length = extents[0] if extents[0] <= 2 * LONGEST_UNROLLED else _block_length(extents[0])
+        length = extents[0] if at_most(extents[0], 2 * LONGEST_UNROLLED) else _block_length(extents[0])
         with self.loop(-(-extents[0] // length), rolled=True) as block:
             part = self.variable(identity)
             with self.loop(length, rolled=True) as step, self.when(block * length + step < extents[0]):
@@ -350,7 +363,13 @@ class Shader:
             f"{name}: {self._array_type(tensor)};"
             for slot, (tensor, name) in enumerate(self._bindings.items())
         ]
-        body = "\n".join(self._lines)
+        if self._sizes:
+            vectors = f"array<vec4<u32>, {-(-len(self._sizes) // 4)}>"
+            head.append(f"@group(0) @binding({len(head)}) var<uniform> sizes: {vectors};")
+        sizes = [
+            f"  let {name} = sizes[{n // 4}].{'xyzw'[n % 4]};" for n, name in enumerate(self._sizes.values())
+        ]
+        body = "\n".join([*sizes, *self._lines])
         parameters = ["@builtin(workgroup_id) group: vec3<u32>", "@builtin(local_invocation_index) lane: u32"]
         if self._subgroups:
             parameters += [f"@builtin({name}) {name}: u32" for name in _SUBGROUP_BUILTINS]
@@ -362,6 +381,7 @@ class Shader:
             text,
             tuple(self._bindings),
             self._grid,
+            sizes=tuple(self._sizes),
             workgroup_bytes=self._workgroup_bytes,
             work=self._statements * self._size * math.prod(self._grid),
         )
@@ -375,6 +395,8 @@ def are_whole_fours(positions: Collection[Index]) -> bool:
 
 def _block_length(count: int) -> int:
     """About the square root, and a divisor if one is near."""
+    if is_open(count):
+        return 16
     root = math.isqrt(count)
     return next((length for length in range(root, 2 * root) if count % length == 0), root)
 

@@ -46,12 +46,12 @@ def pieces(kernel: Kernel, most: float) -> Iterator[Kernel]:
         )
 
 
-def group(kernels: Sequence[Kernel], most: float) -> list[slice]:
-    """The runs of kernels that go into one submit each."""
+def group(works: Sequence[int], most: float) -> list[slice]:
+    """The runs of dispatches that go into one submit each, given the work of each."""
     starts, work = [0], 0
-    for number, kernel in enumerate(kernels):
-        if work and work + kernel.work > most:
+    for number, own in enumerate(works):
+        if work and work + own > most:
             starts.append(number)
             work = 0
-        work += kernel.work
-    return [slice(*ends) for ends in zip(starts, [*starts[1:], len(kernels)], strict=True)]
+        work += own
+    return [slice(*ends) for ends in zip(starts, [*starts[1:], len(works)], strict=True)]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trivium.providers.wgpu.ir.node import FLOAT32, Value, all_of, apply, where
+from trivium.providers.wgpu.ir.sizes import broadcast_shapes
 from trivium.providers.wgpu.ir.tensor import (
     Computed,
     Indices,
@@ -30,7 +31,7 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
     """numpy's `matmul`. float16 gives float32, so that a bias can be added before rounding."""
     a = widen(left if left.rank > 1 else reshape(left, (1, *left.shape)))
     b = widen(right if right.rank > 1 else reshape(right, (*right.shape, 1)))
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
 
     def term(i: Indices, k: Indices) -> Value:
         return broadcast_load(a, (*i[:-1], *k)) * broadcast_load(b, (*i[:-2], *k, i[-1]))

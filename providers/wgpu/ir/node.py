@@ -15,6 +15,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from trivium.providers.wgpu.ir.sizes import at_most, common_factor, divides, example, is_open, same, whole
+
 BOOL, INT32, UINT32, FLOAT32 = (np.dtype(name) for name in ("bool", "int32", "uint32", "float32"))
 
 building = threading.RLock()
@@ -97,7 +99,7 @@ class Index(Node):
         return combine([(other, 1), (self, -1)])
 
     def __mul__(self, factor: int) -> Index:
-        return combine([(self, int(factor))])
+        return combine([(self, whole(factor))])
 
     __rmul__ = __mul__
 
@@ -105,66 +107,80 @@ class Index(Node):
         return self * -1
 
     def __floordiv__(self, divisor: int) -> Index:
-        divisor = int(divisor)
-        whole, rest = self._split(divisor)
-        if rest.low // divisor == rest.high // divisor:
-            return whole + rest.low // divisor
+        divisor = whole(divisor)
+        multiple, rest = self._split(divisor)
+        shift = _whole_turns(rest.low, divisor)
+        shifted = rest - shift * divisor
+        if shifted.is_below(divisor):
+            return multiple + shift
         if factored := rest._factor(divisor):
-            return whole + factored[1] // (divisor // factored[0])
+            return multiple + factored[1] // (divisor // factored[0])
         if rest.operator == "divide":
-            return whole + rest.arguments[0] // (rest.detail * divisor)
-        if rest.operator == "modulo" and rest.detail % divisor == 0:
-            return whole + rest.arguments[0] // divisor % (rest.detail // divisor)
-        shift = rest.low // divisor
-        rest -= shift * divisor
-        return whole + shift + Index._intern("divide", (rest,), divisor, low=0, high=rest.high // divisor)
+            return multiple + rest.arguments[0] // (rest.detail * divisor)
+        if rest.operator == "modulo" and divides(divisor, rest.detail):
+            return multiple + rest.arguments[0] // divisor % (rest.detail // divisor)
+        high = shifted.high // divisor
+        return multiple + shift + Index._intern("divide", (shifted,), divisor, low=0, high=high)
 
     def __mod__(self, divisor: int) -> Index:
-        divisor = int(divisor)
+        divisor = whole(divisor)
         rest = self._split(divisor)[1]
-        rest -= rest.low // divisor * divisor
-        if rest.high < divisor:
+        rest -= _whole_turns(rest.low, divisor) * divisor
+        if rest.is_below(divisor):
             return rest
         if factored := rest._factor(divisor):
             factor, coarse, fine = factored
             return coarse % (divisor // factor) * factor + fine
-        if rest.operator == "modulo" and rest.detail % divisor == 0:
+        if rest.operator == "modulo" and divides(divisor, rest.detail):
             return rest.arguments[0] % divisor
         return Index._intern("modulo", (rest,), divisor, low=0, high=divisor - 1)
 
     def _split(self, divisor: int) -> tuple[Index, Index]:
-        """`whole` and `rest` such that this is `whole * divisor + rest`."""
+        """`multiple` and `rest` such that this is `multiple * divisor + rest`."""
         terms = self.terms.items()
-        whole = {atom: factor // divisor for atom, factor in terms if factor % divisor == 0}
-        rest = {atom: factor for atom, factor in terms if factor % divisor}
-        return _sum(whole, self.offset // divisor), _sum(rest, self.offset % divisor)
+        multiple = {atom: factor // divisor for atom, factor in terms if divides(divisor, factor)}
+        rest = {atom: factor for atom, factor in terms if atom not in multiple}
+        is_plain = not is_open(self.offset) and not is_open(divisor)
+        turns = self.offset // divisor if is_plain or divides(divisor, self.offset) else 0
+        return _sum(multiple, turns), _sum(rest, self.offset - turns * divisor)
 
     def _factor(self, divisor: int) -> tuple[int, Index, Index] | None:
         """A factor of the divisor, and parts such that this is `coarse * factor + fine`, `fine < factor`."""
-        for factor in sorted({math.gcd(divisor, each) for each in self.terms.values()} - {1}, reverse=True):
-            coarse, fine = self._split(factor)
-            if fine.low >= 0 and fine.high < factor:
-                return factor, coarse, fine
+        factors = dict.fromkeys(common_factor(divisor, each) for each in self.terms.values())
+        for factor in sorted(factors, key=example, reverse=True):
+            if not same(factor, 1):
+                coarse, fine = self._split(factor)
+                if fine.is_below(factor):
+                    return factor, coarse, fine
         return None
 
+    def is_below(self, extent: int) -> bool:
+        """Whether its range proves that `0 <= self < extent`."""
+        return at_most(0, self.low) and at_most(self.high + 1, extent)
+
     def clamp(self, low: int, high: int) -> Index:
-        if self.low >= low and self.high <= high:
+        if at_most(low, self.low) and at_most(self.high, high):
             return self
-        if self.high <= low or low == high or self.low >= high:
-            return index(low if self.high <= low else high)
-        low, high = max(low, self.low), min(high, self.high)
+        if at_most(self.high, low) or same(low, high) or at_most(high, self.low):
+            return index(low if at_most(self.high, low) else high)
+        if not any(map(is_open, (low, high, self.low, self.high))):
+            low, high = max(low, self.low), min(high, self.high)
         return Index._intern("clamp", (self - low,), high - low, low=0, high=high - low) + low
 
     def within(self, extent: int) -> Value:
         """Whether `0 <= self < extent`."""
-        if self.low >= 0 and self.high < extent:
+        if self.is_below(extent):
             return constant(True, BOOL)
-        if self.high < 0 or self.low >= extent or extent <= 0:
+        if at_most(self.high, -1) or at_most(extent, self.low) or at_most(extent, 0):
             return constant(False, BOOL)
-        return Value._intern("within", (self,), int(extent), dtype=BOOL)
+        if not at_most(0, extent) and extent < 0:  # Shaders compare without a sign.
+            return constant(False, BOOL)
+        return Value._intern("within", (self,), whole(extent), dtype=BOOL)
 
     def __lt__(self, other: IndexLike) -> Value:
         difference = self - other
+        if is_open(difference.low) and not at_most(difference.low, 0):
+            return difference.value() < 0
         return (difference - difference.low).within(-difference.low)
 
     def __le__(self, other: IndexLike) -> Value:
@@ -181,7 +197,7 @@ class Index(Node):
 
     def value(self, dtype: Any = INT32) -> Value:
         """This index as a number to compute with."""
-        if self.low == self.high:
+        if same(self.low, self.high):
             return constant(self.low, dtype)
         return Value._intern("position", (self,), None, dtype=INT32).cast(dtype)
 
@@ -190,16 +206,21 @@ IndexLike = Index | int
 
 
 def index(number: IndexLike) -> Index:
-    return number if isinstance(number, Index) else _sum({}, int(number))
+    return number if isinstance(number, Index) else _sum({}, whole(number))
+
+
+def _whole_turns(low: int, divisor: int) -> int:
+    """A multiple of the divisor that can be taken off a number from `low` up, and leaves it not negative."""
+    return 0 if (is_open(low) or is_open(divisor)) and at_most(0, low) else low // divisor
 
 
 def variable(extent: int) -> Index:
     """A new variable that runs over `range(extent)`. With one value it is the constant 0."""
-    if extent <= 1:
+    if at_most(extent, 1):
         return index(0)
     node = Index()
     node.operator, node.arguments, node.detail, node.serial = "variable", (), None, next(_serials)
-    node.low, node.high, node.variables = 0, int(extent) - 1, frozenset((node,))
+    node.low, node.high, node.variables = 0, whole(extent) - 1, frozenset((node,))
     return node
 
 
@@ -213,13 +234,13 @@ def combine(parts: Iterable[tuple[IndexLike, int]]) -> Index:
             for atom, factor in part.terms.items():
                 terms[atom] = terms.get(atom, 0) + factor * scale
         else:
-            offset += int(part) * scale
+            offset += whole(part) * scale
     for digit, factor in terms.items():
-        if digit.operator != "modulo" or not factor:
+        if digit.operator != "modulo" or same(factor, 0):
             continue
         number, base = digit.arguments[0], digit.detail
         for other in terms:
-            if terms[other] != factor * base or not other.variables <= number.variables:
+            if not same(terms[other], factor * base) or not other.variables <= number.variables:
                 continue
             if other is number // base:
                 joined = number
@@ -233,12 +254,13 @@ def combine(parts: Iterable[tuple[IndexLike, int]]) -> Index:
 
 
 def _sum(terms: Mapping[Index, int], offset: int) -> Index:
-    atoms = sorted((atom for atom in terms if terms[atom]), key=lambda atom: (-terms[atom], atom.serial))
+    atoms = [atom for atom in terms if not same(terms[atom], 0)]
+    atoms.sort(key=lambda atom: (-example(terms[atom]), atom.serial))
     factors = tuple(terms[atom] for atom in atoms)
-    if factors == (1,) and offset == 0:
+    if len(atoms) == 1 and same(factors[0], 1) and same(offset, 0):
         return atoms[0]
     low = offset + sum(atom.high * terms[atom] for atom in atoms if terms[atom] < 0)
-    high = offset + sum(atom.high * terms[atom] for atom in atoms if terms[atom] > 0)
+    high = offset + sum(atom.high * terms[atom] for atom in atoms if terms[atom] >= 0)
     return Index._intern("sum", tuple(atoms), (factors, offset), low=low, high=high)
 
 
@@ -250,7 +272,7 @@ def ravel(indices: Sequence[IndexLike], shape: Sequence[int]) -> Index:
 def unravel(position: IndexLike, shape: Sequence[int]) -> tuple[Index, ...]:
     """The indices of the element at a position in C order. A position out of range gives any indices."""
     indices, rest = [], index(position)
-    first = next((axis for axis, size in enumerate(shape) if size > 1), None)
+    first = next((axis for axis, size in enumerate(shape) if not at_most(size, 1)), None)
     for axis in reversed(range(len(shape))):
         size = max(shape[axis], 1)
         indices.append(rest if axis == first else rest % size)
@@ -261,9 +283,9 @@ def unravel(position: IndexLike, shape: Sequence[int]) -> tuple[Index, ...]:
 class Value(Node):
     """A scalar of a numpy dtype.
 
-    The structural operators are `constant`, `load`, `position`, `within`, `reduce` and `named`. `dot_bytes`
-    is the int32 dot product of two words of four int8. The others are the functions of `scalars`. A Python
-    number beside a value takes that value's dtype.
+    The structural operators are `constant`, `size`, `load`, `position`, `within`, `reduce` and `named`.
+    `dot_bytes` is the int32 dot product of two words of four int8. The others are the functions of `scalars`.
+    A Python number or an open size beside a value takes that value's dtype.
     """
 
     __slots__ = ("dtype",)
@@ -279,9 +301,11 @@ class Value(Node):
 
     def as_index(self, extent: int) -> Index:
         """This int32 as an index, clamped to `range(extent)`."""
-        if self.operator == "constant" or extent <= 1:
-            return index(min(max(int(self.number), 0), extent - 1) if extent > 1 else 0)
-        return Index._intern("data", (self.cast(INT32),), None, low=0, high=int(extent) - 1)
+        if at_most(extent, 1) or not extent:
+            return index(0)
+        if self.operator == "constant":
+            return index(int(self.number)).clamp(0, extent - 1)
+        return Index._intern("data", (self.cast(INT32),), None, low=0, high=whole(extent) - 1)
 
     def __add__(self, other: ValueLike) -> Value:
         return apply("add", self, other)
@@ -339,6 +363,12 @@ ValueLike = Value | float
 
 
 def constant(number: Any, dtype: Any) -> Value:
+    if is_open(number):
+        if isinstance(example(number), float):
+            return Value._intern("size", (), number, dtype=FLOAT32).cast(dtype)
+        if -(2**31) <= number < 2**31:
+            return Value._intern("size", (), number, dtype=INT32).cast(dtype)
+        number = int(number)
     # Keyed by its bytes, so that NaN equals itself and -0.0 differs from 0.0.
     with np.errstate(over="ignore"):
         return Value._intern("constant", (), np.array(number, dtype).tobytes(), dtype=np.dtype(dtype))
@@ -425,7 +455,7 @@ def substitute(node: Any, replacements: Mapping[Any, Any]) -> Any:
 
 def assign(axes: Sequence[Index], indices: Sequence[IndexLike]) -> dict[Index, Index]:
     """Replacements that give each axis its index. Axes of one element are constants, and are left out."""
-    return {axis: index(each) for axis, each in zip(axes, indices, strict=True) if axis.high > 0}
+    return {axis: index(each) for axis, each in zip(axes, indices, strict=True) if axis.variables}
 
 
 def walk(*roots: Node) -> list[Any]:

@@ -31,6 +31,15 @@ from trivium.providers.wgpu.ir.node import (
     walk,
     where,
 )
+from trivium.providers.wgpu.ir.sizes import (
+    at_most,
+    broadcast_shapes,
+    divides,
+    is_open,
+    same,
+    same_shape,
+    whole,
+)
 
 if TYPE_CHECKING:
     from trivium.providers.wgpu.shader import Shader
@@ -44,10 +53,10 @@ _serials = itertools.count()
 
 
 class Tensor:
-    """An array of a static shape. `tensor[i, j]` or `tensor[indices]` is the value of one element."""
+    """An array, whose sizes may be open. `tensor[i, j]` or `tensor[indices]` is the value of one element."""
 
     def __init__(self, shape: Sequence[int], dtype: Any) -> None:
-        self.shape = tuple(int(size) for size in shape)
+        self.shape = tuple(map(whole, shape))
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.size = math.prod(self.shape)
         self.serial = next(_serials)
@@ -74,7 +83,7 @@ class Tensor:
         if self.size == 0:
             return constant(0, self.dtype)
         pairs = zip(indices, self.shape, strict=True)
-        return self._element(tuple(index(each if size > 1 else 0) for each, size in pairs))
+        return self._element(tuple(index(0 if same(size, 1) else each) for each, size in pairs))
 
     def _element(self, indices: Indices) -> Value:
         return load(self, indices)
@@ -98,6 +107,27 @@ class Constant(Tensor):
 
     def _element(self, indices: Indices) -> Value:
         return constant(self.array.reshape(()), self.dtype) if self.size == 1 else load(self, indices)
+
+
+class Measured(Tensor):
+    """The result of shape arithmetic: an array of objects, some of which are open sizes."""
+
+    def __init__(self, array: np.ndarray, dtype: Any) -> None:
+        super().__init__(array.shape, dtype)
+        self.array = array
+
+    @classmethod
+    def of(cls, items: Sequence[Any], dtype: Any, shape: Sequence[int] | None = None) -> Tensor:
+        """These numbers or open sizes, by default as a vector. If none is open, it is a `Constant`."""
+        array = np.fromiter(items, object, len(items)).reshape(-1 if shape is None else shape)
+        return cls(array, dtype) if any(map(is_open, items)) else Constant(array.astype(dtype))
+
+    def _element(self, indices: Indices) -> Value:
+        position, (first, *rest) = ravel(indices, self.shape), self.array.flat
+        value = constant(first, self.dtype)
+        for number, each in enumerate(rest, 1):
+            value = where(position.equals(number), constant(each, self.dtype), value)
+        return value
 
 
 class Computed(Tensor):
@@ -189,12 +219,12 @@ def reduce(
     axes, inner = variables(shape), variables(extents)
     value = term(axes, inner)
     start, count = constant(identity, value.dtype), math.prod(extents)
-    if count <= 1:
+    if at_most(count, 1) or not count:
         return Computed(shape, axes, value if count else start)
     if count <= LONGEST_REDUCTION:
-        bound = [axis for axis in inner if axis.high > 0]
+        bound = [axis for axis in inner if axis.variables]
         return Computed(shape, axes, reduction(operator, bound, value, start))
-    length = next((size for size in range(4096, 511, -1) if count % size == 0), 2048)
+    length = next((size for size in range(4096, 511, -1) if divides(size, count)), 2048)
     parts = -(-count // length)
 
     def part(i: Indices, r: Indices) -> Value:
@@ -250,7 +280,7 @@ def broadcast_load(tensor: Tensor, indices: Sequence[IndexLike]) -> Value:
 
 def elementwise(function: Callable[..., Value], *tensors: Tensor) -> Tensor:
     """`function` of the tensors' elements, with numpy's broadcasting."""
-    shape = np.broadcast_shapes(*(tensor.shape for tensor in tensors))
+    shape = broadcast_shapes(*(tensor.shape for tensor in tensors))
     return compute(shape, lambda i: function(*(broadcast_load(tensor, i) for tensor in tensors)))
 
 
@@ -259,7 +289,7 @@ def cast(tensor: Tensor, dtype: Any) -> Tensor:
 
 
 def reshape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    if tuple(shape) == tensor.shape:
+    if same_shape(shape, tensor.shape):
         return tensor
     return compute(shape, lambda i: tensor[unravel(ravel(i, shape), tensor.shape)])
 

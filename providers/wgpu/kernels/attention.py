@@ -23,6 +23,7 @@ from trivium.providers.wgpu.ir.node import (
     walk,
     where,
 )
+from trivium.providers.wgpu.ir.sizes import same
 from trivium.providers.wgpu.ir.tensor import Tensor, elementwise
 from trivium.providers.wgpu.kernels.product import Product, extents, locate
 from trivium.providers.wgpu.kernels.registers import each_column
@@ -64,11 +65,9 @@ class StreamedAttention:
         # Keys go in chunks with sums of their own, or many small weights would be lost beside one large one.
         passes = -(-key.extent // self.keys)
         chunks = -(-key.extent // _LONGEST_CHUNK)
-        length = -(-passes // chunks)
+        length, in_chunks = -(-passes // chunks), not same(chunks, 1)
         with shader.loop(chunks, rolled=True) as chunk:
-            parts = (
-                [_Softmax(shader, each.peak.get(), values.size) for each in whole] if chunks > 1 else whole
-            )
+            parts = [_Softmax(shader, each.peak.get(), values.size) for each in whole] if in_chunks else whole
             with shader.loop(length, rolled=True) as number:
                 keys = [(chunk * length + number) * self.keys + each for each in range(self.keys)]
                 # Past the end the last key stands in, since whatever lies there could be NaN.
@@ -79,7 +78,7 @@ class StreamedAttention:
                 for part, row in zip(parts, found, strict=True):
                     pairs = zip(keys, row, strict=True)
                     part.take([where(each < key.extent, score, -np.inf) for each, score in pairs], loaded)
-            for each, part in zip(whole, parts if chunks > 1 else (), strict=False):
+            for each, part in zip(whole, parts if in_chunks else (), strict=False):
                 each.merge(part)
 
         divisors = [each.total.get() for each in whole]

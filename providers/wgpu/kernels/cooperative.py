@@ -14,7 +14,7 @@ from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import Stage, count
 from trivium.providers.wgpu.ir.node import BOOL, FLOAT32, Index, Value, apply, substitute, where
 from trivium.providers.wgpu.kernels.elements import split_axes
-from trivium.providers.wgpu.kernels.product import locate, stride
+from trivium.providers.wgpu.kernels.product import locate, stride, typical
 from trivium.providers.wgpu.shader import Kernel, Shader
 
 _SUBGROUP_FUNCTIONS = {"add": "subgroupAdd", "max": "subgroupMax", "min": "subgroupMin"}
@@ -108,7 +108,7 @@ def _terms_are_neighbours(stage: Stage) -> bool:
 def candidates(stage: Stage, capabilities: Capabilities) -> list[Cooperative]:
     """Best guess first; none where a reduction is short, or is not one for the whole row."""
     reductions, rows = stage.reductions(), set(split_axes(stage)[0])
-    length = max((count(node.detail[1]) for node in reductions), default=0)
+    length = max((typical(node.detail[1]) for node in reductions), default=0)
     if length < 32 or any(not node.variables <= rows for node in reductions):
         return []
     if _terms_are_neighbours(stage):
@@ -120,4 +120,4 @@ def candidates(stage: Stage, capabilities: Capabilities) -> list[Cooperative]:
         return [*(Cooperative(1, each.slices, subgroups=True) for each in trees), trees[0]]
     wide = [Cooperative(32, 8), Cooperative(16, 16), Cooperative(8, 32)]
     # Few rows fill a GPU only if many lanes share each.
-    return wide[::-1] if count(rows) < 4096 and length >= 256 else wide
+    return wide[::-1] if typical(rows) < 4096 and length >= 256 else wide

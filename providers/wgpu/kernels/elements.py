@@ -13,7 +13,7 @@ from trivium.providers.wgpu.shader import Kernel, Shader
 
 def split_axes(stage: Stage) -> tuple[list[Index], list[Index]]:
     """The axes that pick a row, and those along it. Without shared reductions each element is a row."""
-    axes = [axis for axis in stage.axes if axis.high]
+    axes = [axis for axis in stage.axes if axis.variables]
     along = [] if stage.rows is None else [axis for axis in axes if axis not in stage.rows]
     return [axis for axis in axes if axis not in along], along
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from trivium.providers.wgpu.fusion import Stage, count, is_contraction
@@ -16,6 +16,7 @@ from trivium.providers.wgpu.ir.node import (
     unravel,
     walk,
 )
+from trivium.providers.wgpu.ir.sizes import example, is_open
 from trivium.providers.wgpu.ir.tensor import Constant, Indices
 
 PANEL = 32
@@ -24,6 +25,11 @@ PANEL = 32
 
 def extents(axes: Sequence[Index]) -> list[int]:
     return [axis.extent for axis in axes]
+
+
+def typical(axes: Iterable[Index]) -> int:
+    """How many values the axes take together in the example, for estimates."""
+    return example(count(axes))
 
 
 def locate(axes: Sequence[Index], position: IndexLike) -> dict[Index, Index]:
@@ -40,7 +46,7 @@ def stride(value: Value, axis: Index | None) -> float:
 def _step(position: Index, axis: Index | None) -> float:
     """Several neighbours may share a place, as packed weights do, and then the step is a fraction."""
     steps = [
-        abs(factor) / (atom.detail if atom.operator == "divide" else 1)
+        abs(example(factor)) / (example(atom.detail) if atom.operator == "divide" else 1)
         for atom, factor in position.terms.items()
         if atom is axis or (atom.operator in ("divide", "modulo") and atom.arguments[0] is axis)
     ]
@@ -84,7 +90,7 @@ class Product:
 
     @classmethod
     def of(cls, stage: Stage, node: Value) -> Product:
-        axes = [axis for axis in stage.axes if axis.high]
+        axes = [axis for axis in stage.axes if axis.variables]
         left, right = node.arguments[0].arguments
         first, second = (
             Side(one, tuple(axis for axis in axes if axis in one.variables - other.variables))
@@ -96,7 +102,8 @@ class Product:
     @property
     def sizes(self) -> str:
         """Of the batch, each side and the depth, for a kernel's name."""
-        return "x".join(map(str, (count(self.batch), *(side.size for side in self.sides), count(self.depth))))
+        sizes = (count(self.batch), *(side.size for side in self.sides), count(self.depth))
+        return "x".join("open" if is_open(size) else str(size) for size in sizes)
 
     def take_bias(self, stage: Stage, axes: Sequence[Index]) -> tuple[Value, Value]:
         """The bias that sums can start from, and the node whose value they then have.

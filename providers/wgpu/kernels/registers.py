@@ -25,8 +25,9 @@ from trivium.providers.wgpu.ir.node import (
     substitute,
     where,
 )
+from trivium.providers.wgpu.ir.sizes import at_most, divides, is_open
 from trivium.providers.wgpu.ir.tensor import Indices
-from trivium.providers.wgpu.kernels.product import PANEL, Product, Side, extents, locate, weight_load
+from trivium.providers.wgpu.kernels.product import PANEL, Product, Side, extents, locate, typical, weight_load
 from trivium.providers.wgpu.shader import Kernel, Shader
 
 SIMD_LANES = 8
@@ -80,12 +81,15 @@ class RegisterTiles:
                     each[longest] += block * (longest.extent // blocks)
                 a = [[substitute(left, each) for each in steps] for left in lefts]
                 b = [[substitute(right, each) for each in steps] for right in rights]
+                if is_open(lengths[-1]):  # Its last pass may overhang.
+                    inside = [each < lengths[-1] for each in inner]
+                    a, b = ([list(map(where, inside, row, [0] * step)) for row in each] for each in (a, b))
                 shader.vectorize(*itertools.chain(*b))
                 for column, row in itertools.product(range(self.columns), range(self.rows)):
                     sums[row][column].add_products(zip(a[row], b[column], strict=True))
 
             # Each pass of a loop costs a masked store of every accumulator, so a pass takes several steps.
-            passes, rest = divmod(lengths[-1], step)
+            passes, rest = (-(-lengths[-1] // step), 0) if is_open(lengths[-1]) else divmod(lengths[-1], step)
             with shader.loops(lengths[:-1]) as outer:
                 with shader.loop(passes, rolled=True) as number:
                     accumulate(outer, [number * step + each for each in range(step)])
@@ -132,7 +136,7 @@ def _sliding_axis(product: Product, side: Side) -> Index | None:
     for each in loads(side.factor) if side.axes else ():
         for position in each.arguments:
             for axis in product.depth:
-                if axis.extent <= 7 and {axis, side.axes[-1]} <= position.variables:
+                if at_most(axis.extent, 7) and {axis, side.axes[-1]} <= position.variables:
                     return axis
     return None
 
@@ -142,11 +146,15 @@ def _depth_order(product: Product, side: Side) -> tuple[Indices, int]:
     if (sliding := _sliding_axis(product, side)) is not None:
         return (*(axis for axis in product.depth if axis is not sliding), sliding), sliding.extent
     length = product.depth[-1].extent
-    return product.depth, next((step for step in (4, 3, 5) if length % step == 0), 2)
+    return product.depth, next(
+        (step for step in (4, 3, 5) if divides(step, length)), 4 if is_open(length) else 2
+    )
 
 
 def _blocks(depth: Indices, step: int) -> tuple[Index, int]:
     """The longest depth axis, and into how many equal blocks to cut it."""
+    if is_open(count(depth)):
+        return depth[-1], 1
     longest = max(depth, key=lambda axis: axis.extent)
     units = longest.extent // step if longest is depth[-1] and longest.extent % step == 0 else longest.extent
     most = count(depth) // _SHORTEST_BLOCK if count(depth) > 2 * _SHORTEST_BLOCK else 1
@@ -158,8 +166,8 @@ def candidates(product: Product, capabilities: Capabilities, uses: int) -> list[
     costs: dict[RegisterTiles, float] = {}
     for side in (0, 1):
         own, shared = product.sides[side], product.sides[1 - side]
-        widths = {min(width, shared.size) for width in (4, 8, 12, 16, 24, 32, 48, 64)}
-        heights = {min(height, own.size) for height in (1, 2, 3, 4, 5, 6, 7, 8, 14, 16)}
+        widths = {min(width, typical(shared.axes)) for width in (4, 8, 12, 16, 24, 32, 48, 64)}
+        heights = {min(height, typical(own.axes)) for height in (1, 2, 3, 4, 5, 6, 7, 8, 14, 16)}
         for rows, columns in itertools.product(sorted(heights), sorted(widths)):
             if rows * columns <= 256:
                 variant = RegisterTiles(side, rows, columns)
@@ -173,14 +181,18 @@ def _estimate(variant: RegisterTiles, product: Product, capabilities: Capabiliti
     own, shared = product.sides[variant.side], product.sides[1 - variant.side]
     rows, columns, step = variant.rows, variant.columns, _depth_order(product, own)[1]
     gather = 7.5 if capabilities.shared_loads else 60.0
-    in_panels = shared.size <= PANEL or PANEL % columns == 0 or columns % PANEL == 0
+    in_panels = typical(shared.axes) <= PANEL or PANEL % columns == 0 or columns % PANEL == 0
     packed = weight_load(shared.factor) is not None and columns % 4 == 0 and in_panels
     broadcast = (0.9 if packed else 1.6) if capabilities.shared_loads else gather
     gathers = float(rows)
-    if _sliding_axis(product, own) is not None and own.axes[-1].extent % rows == 0:
+    if _sliding_axis(product, own) is not None and divides(rows, own.axes[-1].extent):
         gathers = (rows + step - 1) / step
     per_step = 1.9 * rows * columns + gather * gathers + broadcast * columns + 12 / step
-    groups = count(product.batch) * math.ceil(shared.size / columns) * math.ceil(own.size / rows / SIMD_LANES)
-    run = groups * (300 + count(product.depth) * per_step + 3 * gather * rows * columns)
+    groups = (
+        typical(product.batch)
+        * math.ceil(typical(shared.axes) / columns)
+        * math.ceil(typical(own.axes) / rows / SIMD_LANES)
+    )
+    run = groups * (300 + typical(product.depth) * per_step + 3 * gather * rows * columns)
     compiling = 1e6 * step * (0.5 * rows * columns + 2.5 * columns + 8 * gathers) + 1e7 * rows
     return run, compiling

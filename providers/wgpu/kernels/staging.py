@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from trivium.providers.wgpu.fusion import count
 from trivium.providers.wgpu.ir.node import Index, Value, loads, substitute, variable, where
+from trivium.providers.wgpu.ir.sizes import divides
 from trivium.providers.wgpu.kernels.product import Product, Side, locate, stride
 from trivium.providers.wgpu.shader import Shader
 
@@ -87,7 +88,7 @@ class Block:
                 places, slot = [(four * 4 + each, row) for each in range(4)], row * self._pitch + four
             terms = [(block * depth + step, row) for step, row in places]
             values = [self._factor(term, row) for term, row in terms]
-            if length % depth:
+            if not divides(depth, length):
                 values = [
                     where(term < length, value, 0) for (term, _), value in zip(terms, values, strict=True)
                 ]

@@ -24,6 +24,7 @@ from trivium.providers.wgpu.ir.node import (
     variable,
     where,
 )
+from trivium.providers.wgpu.ir.sizes import divides, example, same
 from trivium.providers.wgpu.ir.tensor import Tensor
 from trivium.providers.wgpu.kernels.elements import Elements
 from trivium.providers.wgpu.kernels.product import Product, Side, extents, locate
@@ -108,7 +109,7 @@ class _Writer:
             shader.line("workgroupBarrier();")
             # The next block travels from device memory while this one is multiplied.
             following = shader.pin((block + 1).clamp(0, length - 1))
-            fetched = [each.fetch(following, self.lane) for each in blocks] if length > 1 else None
+            fetched = None if same(length, 1) else [each.fetch(following, self.lane) for each in blocks]
             self._multiply(cells, sums)
             if fetched:
                 shader.line("workgroupBarrier();")
@@ -130,7 +131,7 @@ class _Writer:
     def _stores_runs(self) -> bool:
         """Whether four neighbouring columns are an aligned run of the target."""
         target = self.stage.target
-        if target.dtype != FLOAT32 or target.size % 4 or self.right.size % 4:
+        if target.dtype != FLOAT32 or not divides(4, target.size) or not divides(4, self.right.size):
             return False
         run = variable(self.right.size // 4)
         places = (self.stage.place(locate(self.right.axes, run * 4 + each)) for each in range(4))
@@ -208,17 +209,21 @@ def orient(stage: Stage, product: Product) -> tuple[Side, Side]:
     position = ravel(stage.indices, stage.target.shape).terms
 
     def spacing(side: Side) -> float:
-        return abs(position.get(side.axes[-1], 1)) if side.axes else math.inf
+        return abs(example(position.get(side.axes[-1], 1))) if side.axes else math.inf
 
     first, second = product.sides
     return (second, first) if spacing(first) < spacing(second) else (first, second)
+
+
+def longest_axis(product: Product) -> Index:
+    return max(product.depth, key=lambda axis: example(axis.extent))
 
 
 def _split(stage: Stage, parts: int) -> tuple[Stage, Stage]:
     """A product over each part of the longest depth axis, and their sum with the epilogue."""
     product = Product.find(stage)
     assert product is not None
-    longest = max(product.depth, key=lambda axis: axis.extent)
+    longest = longest_axis(product)
     part, rest = variable(parts), variable(longest.extent // parts)
     term, zero = product.node.arguments
     term = substitute(term, {longest: part * rest.extent + rest})

@@ -11,8 +11,9 @@ from trivium.graph.model import Model, Operation, ValueType
 from trivium.graph.operators import find_schema
 from trivium.providers.wgpu import storage
 from trivium.providers.wgpu.ir.node import Refusal
-from trivium.providers.wgpu.ir.tensor import Constant, Tensor
-from trivium.providers.wgpu.operators.call import Call, Target
+from trivium.providers.wgpu.ir.sizes import is_open
+from trivium.providers.wgpu.ir.tensor import Constant, Measured, Tensor
+from trivium.providers.wgpu.operators.call import NEEDS_FIXED_SIZES, Call, Target
 from trivium.providers.wgpu.operators.table import MOVING, NEWEST_OPSET, OPERATORS
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,10 @@ def lower(
         # Type inference lets some invalid operations through. The reference engine then says what is wrong.
         logger.debug("lowering %s failed", operation.name, exc_info=True)
         raise Refusal(f"its shapes and attributes do not fit together ({error})") from error
+    except TypeError as error:
+        if not any(is_open(each.size) or isinstance(each, Measured) for each in inputs if each):
+            raise
+        raise Refusal(NEEDS_FIXED_SIZES) from error  # numpy takes no open size.
     made = iter([result] if isinstance(result, Tensor) else result)
     return [_checked(name, next(made, None), model) for name in operation.outputs]
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from trivium.providers.wgpu.ir import layers
 from trivium.providers.wgpu.ir.node import BOOL, INT32, Refusal, Value, all_of, apply, constant, where
+from trivium.providers.wgpu.ir.sizes import broadcast_shapes
 from trivium.providers.wgpu.ir.tensor import (
     Indices,
     Tensor,
@@ -132,7 +133,7 @@ def attention(
 
     bias = None
     if mask or lengths or max(ahead, left_window_size) >= 0:
-        lead = np.broadcast_shapes(mask.shape[:-2] if mask else (), (lengths.size if lengths else 1, 1))
+        lead = broadcast_shapes(mask.shape[:-2] if mask else (), (lengths.size if lengths else 1, 1))
         bias = compute((*lead, queries.shape[2], keys.shape[2]), penalty)
     stages = attend(queries, keys, values, bias, scale, softcap)
     if bias and (mask or lengths or left_window_size >= 0):

@@ -40,6 +40,9 @@ def matmul_n_bits(
 ) -> Tensor:
     if groups or bits not in (2, 4, 8) or codes.dtype != np.uint8 or not N or not K:
         raise Refusal("only 2, 4 or 8 bits in uint8, without g_idx, are implemented")
+    blocks = N * -(-K // block_size)
+    if (codes.size * 8, scales.size) != (blocks * block_size * bits, blocks):
+        raise Refusal(f"its codes and scales are not those of {N} by {K} weights")
     words, per_word = as_words(codes, (N, codes.size // N)), 32 // bits
     scales, zeros = reshape(scales, (N, scales.size // N)), zeros and reshape(zeros, (N, zeros.size // N))
     rows = real(reshape(x, (x.size // K, K)))

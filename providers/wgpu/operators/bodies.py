@@ -43,9 +43,7 @@ def function(call: Call, *inputs: Tensor | None, **_: Any) -> list[Tensor | None
         raise Refusal(f"ONNX does not define it by other operators in opset {call.opset}")
     version = max((each for each in versions if each <= call.opset), default=min(versions))
     if dependent:
-        types = [
-            type_proto(ValueType(each.dtype, each.shape)) if each else onnx.TypeProto() for each in inputs
-        ]
+        types = [type_proto(_fixed_type(each)) if each else onnx.TypeProto() for each in inputs]
         types += [onnx.TypeProto()] * (len(node.input) - len(types))
         text = schema.get_context_dependent_function_with_opset_version(
             version, node.SerializeToString(), [each.SerializeToString() for each in types]
@@ -106,6 +104,11 @@ def scan(
     return states
 
 
+def _fixed_type(tensor: Tensor) -> ValueType:
+    """A body is folded for exact shapes."""
+    return ValueType(tensor.dtype, tuple(map(int, tensor.shape)))
+
+
 def _run(call: Call, body: Model, given: Mapping[str, Tensor]) -> list[Tensor]:
     """Lower an untyped graph on these tensors, after folding the shape arithmetic that they decide."""
     given = {**call.captured, **given}
@@ -113,7 +116,7 @@ def _run(call: Call, body: Model, given: Mapping[str, Tensor]) -> list[Tensor]:
     constants |= body.constants
     types = {name: ValueType() for operation in body.operations for name in operation.writes}
     types |= {name: ValueType.of(array) for name, array in constants.items()}
-    types |= {name: ValueType(tensor.dtype, tensor.shape) for name, tensor in given.items()}
+    types |= {name: _fixed_type(tensor) for name, tensor in given.items()}
     if not types.keys() >= {*body.outputs, *(name for each in body.operations for name in each.reads)}:
         raise Refusal("its body reads a computed value of the enclosing graph")
     inputs = tuple(name for name in given if name not in constants)

@@ -15,7 +15,8 @@ from trivium.graph.model import Model, Operation
 from trivium.providers.wgpu import storage
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.ir.node import FLOAT32, INT32, Index, Refusal, Value, apply, index, where
-from trivium.providers.wgpu.ir.tensor import Constant, Tensor, assemble, cast, elementwise, reshape
+from trivium.providers.wgpu.ir.sizes import is_open, whole
+from trivium.providers.wgpu.ir.tensor import Constant, Measured, Tensor, assemble, cast, elementwise, reshape
 
 Lowering = Callable[..., Tensor | Sequence[Tensor | None]]
 """Takes a `Call`, the inputs by position and the attributes as keywords, and returns the outputs.
@@ -26,6 +27,8 @@ Its signature says what it understands: an operation with any other input or att
 Known = Tensor | Sequence[int] | Sequence[float] | int | float
 """An argument that is an attribute in old opsets and a constant input in new ones."""
 
+
+NEEDS_FIXED_SIZES = "its kernel needs fixed sizes, and some of these are open"
 
 _signature = functools.cache(inspect.signature)
 
@@ -90,7 +93,7 @@ class Call:
 
 def known(argument: Known, name: str) -> np.ndarray:
     """The value of an argument that the kernel is specialised on."""
-    if isinstance(argument, Constant):
+    if isinstance(argument, Constant | Measured):
         return np.asarray(argument.array)
     if not isinstance(argument, Tensor):
         return np.asarray(argument)
@@ -100,7 +103,7 @@ def known(argument: Known, name: str) -> np.ndarray:
 
 
 def integers(argument: Known, name: str) -> list[int]:
-    return [int(each) for each in known(argument, name).ravel()]
+    return [whole(each) for each in known(argument, name).ravel()]
 
 
 def integer(argument: Known, name: str) -> int:
@@ -177,24 +180,30 @@ def as_int32(number: Value) -> Value:
 def position(number: Value, extent: int) -> Index:
     """An ONNX index, which counts from the end if negative. It is clamped: see `check_range`."""
     if number.operator == "constant":
-        return index(min(max(int(number.number), -extent), extent - 1) % max(extent, 1))
+        given = min(max(int(number.number), -extent), extent - 1)
+        return index(max(given + extent if given < 0 else given, 0))
     number = as_int32(number)
     return where(number < 0, number + extent, number).as_index(extent)
 
 
 def check_range(call: Call, indices: Tensor, extents: int | Sequence[int]) -> None:
     """Reject indices out of range, now if they are known. Several extents go along their last axis."""
-    limits = np.asarray(extents, np.int32)
+    limits = tuple(extents) if isinstance(extents, Sequence) else (extents,)
+    size = "its axis" if any(map(is_open, limits)) else f"size {extents}"
     if isinstance(indices, Constant):
-        if ((indices.array < -limits) | (indices.array >= limits)).any():
-            raise Refusal(f"a constant index is out of range for size {extents}")
+        columns = indices.array.reshape(-1, len(limits)).T if indices.size else ()
+        if any(
+            int(each.min()) < -n or int(each.max()) >= n for each, n in zip(columns, limits, strict=False)
+        ):
+            raise Refusal(f"a constant index is out of range for {size}")
         return
 
     def outside(number: Value, extent: Value) -> Value:
         return (as_int32(number) < -extent) | (as_int32(number) >= extent)
 
-    wrong = elementwise(outside, indices, Constant(limits))
-    call.reject(wrong, f"an index must lie within size {extents}", (indices, limits.tobytes()))
+    if indices.size:
+        wrong = elementwise(outside, indices, Measured.of(limits, INT32))
+        call.reject(wrong, f"an index must lie within {size}", (indices, limits))
 
 
 def extreme(dtype: np.dtype[Any], highest: bool) -> Any:

@@ -49,7 +49,9 @@ def group_query_attention(
     first_prompt, length = total == fresh, max(total, cached)
     least, most = (0, fresh - 1) if first_prompt else (fresh - 1, min(total, cached + fresh) - 1)
     wrong = elementwise(lambda last: (as_int32(last) < least) | (as_int32(last) > most), last_positions)
-    call.reject(wrong, f"seqlens_k must be from {least} to {most}", (last_positions, least, most))
+    call.reject(
+        wrong, "seqlens_k must be the place of each sequence's last token", (last_positions, least, most)
+    )
 
     def last(item: Index) -> Value:
         return as_int32(last_positions[(item, *[0] * (last_positions.rank - 1))])

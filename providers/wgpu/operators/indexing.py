@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from trivium.providers.wgpu.ir.node import Index, Refusal, Value, apply, where
+from trivium.providers.wgpu.ir.sizes import is_open
 from trivium.providers.wgpu.ir.tensor import (
     Constant,
     Indices,
@@ -55,7 +56,7 @@ def gather(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     extent, end = x.shape[axis], axis + indices.rank
     check_range(call, indices, extent)
     shape = replace(x.shape, axis, *indices.shape)
-    if isinstance(indices, Constant) and indices.rank == 1:
+    if isinstance(indices, Constant) and indices.rank == 1 and not is_open(extent):
         source = lookup(indices.array % max(extent, 1))
         return compute(shape, lambda i: x[replace(i, axis, source(i[axis]))])
     return compute(shape, lambda i: x[(*i[:axis], position(indices[i[axis:end]], extent), *i[end:])])

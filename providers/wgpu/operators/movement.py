@@ -10,7 +10,8 @@ import numpy as np
 
 from trivium.providers.wgpu.ir import tensor as ir
 from trivium.providers.wgpu.ir.node import INT32, Index, Refusal, Value, all_of, apply, constant, where
-from trivium.providers.wgpu.ir.tensor import Constant, Indices, Tensor, compute
+from trivium.providers.wgpu.ir.sizes import broadcast_shapes, same
+from trivium.providers.wgpu.ir.tensor import Indices, Measured, Tensor, compute
 from trivium.providers.wgpu.operators.call import (
     Call,
     Known,
@@ -61,7 +62,7 @@ def transpose(call: Call, x: Tensor, *, perm: Sequence[int] | None = None) -> Te
 
 
 def expand(call: Call, x: Tensor, shape: Known) -> Tensor:
-    return compute(np.broadcast_shapes(x.shape, integers(shape, "shape")), lambda i: ir.broadcast_load(x, i))
+    return compute(broadcast_shapes(x.shape, integers(shape, "shape")), lambda i: ir.broadcast_load(x, i))
 
 
 def tile(call: Call, x: Tensor, repeats: Known) -> Tensor:
@@ -96,10 +97,14 @@ def slice_(call: Call, x: Tensor, starts: Known, ends: Known, axes: Known = (), 
     starts = integers(starts, "starts")
     axes, steps = axes_of(axes, x.rank) or range(len(starts)), integers(steps, "steps") or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, integers(ends, "ends"), steps, strict=True):
-        # Going backwards, ONNX clamps a start before the first element to it, where Python gives nothing.
         size = x.shape[axis]
-        taken = range(size)[max(start, -size) : end : step]
-        x = narrow(x, axis, taken.start, len(taken), step if len(taken) > 1 else 1)
+        start, end = (each + size if each < 0 else each for each in (start, end))
+        if step > 0:
+            start, end = (min(max(each, 0), size) for each in (start, end))
+        else:  # ONNX clamps a start before the first element to it, where Python gives nothing.
+            start, end = min(max(start, 0), size - 1), min(max(end, -1), size - 1)
+        length = max(-((start - end) // step), 0)
+        x = narrow(x, axis, start, length, 1 if same(length, 1) or not length else step)
     return x
 
 
@@ -140,9 +145,7 @@ def pad(
 
     def element(i: Indices) -> Value:
         places = [(at - first, size) for at, first, size in zip(i, before, x.shape, strict=True)]
-        inside = x[
-            [at if at.low >= 0 and at.high < size else source(at, max(size, 1)) for at, size in places]
-        ]
+        inside = x[[at if at.is_below(size) else source(at, max(size, 1)) for at, size in places]]
         if mode != "constant":
             return inside
         outside = constant(value, x.dtype) if fill is None or not fill.size else fill[[0] * fill.rank]
@@ -180,11 +183,11 @@ def space_to_depth(call: Call, x: Tensor, *, blocksize: int, mode: str = "DCR") 
 
 
 def shape_of(call: Call, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    return Constant(np.array(x.shape[start:end], np.int64))
+    return Measured.of(x.shape[start:end], np.int64)
 
 
 def size_of(call: Call, x: Tensor) -> Tensor:
-    return Constant(np.array(x.size, np.int64))
+    return Measured.of([x.size], np.int64, ())
 
 
 def constant_of_shape(call: Call, shape: Tensor, *, value: np.ndarray | None = None) -> Tensor:
@@ -199,10 +202,9 @@ def eye_like(call: Call, x: Tensor, *, dtype: int = 0, k: int = 0) -> Tensor:
 
 def number_range(call: Call, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     first, last, step = (known(each, "start, limit or delta").item() for each in (start, limit, delta))
-    count = max(
-        int(-((first - last) // step) if isinstance(step, int) else math.ceil((last - first) / step)), 0
-    )
-    wide = start.dtype if isinstance(step, int) else np.float32
+    is_whole = start.dtype.kind in "iu"
+    count = max(-((first - last) // step) if is_whole else math.ceil((last - first) / step), 0)
+    wide = start.dtype if is_whole else np.float32
     return compute([count], lambda i: (i[0].value(wide) * step + first).cast(start.dtype))
 
 

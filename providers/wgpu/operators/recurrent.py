@@ -214,7 +214,7 @@ class _Walk:
         """Every step's output, and the last states. A long sequence takes several kernels."""
         length, batch = projected.shape[:2]
         most = MOST_ITERATIONS // (2 * self.units // self.unrolled + 4)
-        starts, pieces = range(0, length, most), {}
+        starts, pieces = [0] if 0 < length <= most else range(0, length, most), {}
         for start in reversed(starts) if self.backward else starts:
             reads = [each for each in (projected, states, self.recurrence, self.extras, self.lengths) if each]
             shapes = [((min(most, length - start), batch, self.units), FLOAT32), (states.shape, FLOAT32)]

@@ -23,6 +23,7 @@ from trivium.providers.wgpu.ir.node import (
     ravel,
     where,
 )
+from trivium.providers.wgpu.ir.sizes import exact_quotient, is_open, same_shape
 from trivium.providers.wgpu.ir.tensor import (
     Constant,
     Indices,
@@ -38,6 +39,7 @@ from trivium.providers.wgpu.operators.call import (
     Known,
     along,
     axes_of,
+    check_range,
     choose,
     integers,
     known,
@@ -57,6 +59,8 @@ _NEAREST: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+_PERIODIC = ("asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn")
+"""The modes in which an output pixel's place does not depend on the size."""
 
 
 def resize(call: Call, x: Tensor, *inputs: Tensor | None, **attributes: Any) -> Tensor:
@@ -93,7 +97,7 @@ def _resize(
     lengths, factors = _extents([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
     crop = coordinate_transformation_mode == "tf_crop_and_resize"
     region = known(roi, "roi").astype(np.float32).reshape(2, -1).T if crop else [(0, 1)] * len(axes)
-    if not crop and lengths == [x.shape[axis] for axis in axes]:
+    if not crop and same_shape(lengths, [x.shape[axis] for axis in axes]):
         return x
     result, outside = x if mode == "nearest" else real(x), []
     for axis, length, scale, (start, end) in reversed(list(zip(axes, lengths, factors, region, strict=True))):
@@ -102,14 +106,24 @@ def _resize(
             continue
         if length and not size:
             raise Refusal("it enlarges an empty axis")
-        places = _places(coordinate_transformation_mode, size, length, scale, start, end)
+        if (
+            is_open(size)
+            and coordinate_transformation_mode in _PERIODIC
+            and scale == int(scale)
+            and not exclude_outside
+        ):
+            # The places repeat from one input pixel to the next, so one pixel's table serves any size.
+            repeats, places = size, _places(coordinate_transformation_mode, 1, int(scale), scale, start, end)
+        else:
+            repeats, places = (
+                None,
+                _places(coordinate_transformation_mode, int(size), int(length), scale, start, end),
+            )
         if crop:
-            outside.append(along(Constant((places < 0) | (places > size - 1)), axis, x.rank))
+            outside.append(along(Constant((places < 0) | (places > int(size) - 1)), axis, x.rank))
         if mode == "nearest":
             rounded = choose(_NEAREST, nearest_mode or ("ceil" if scale < 1 else "floor"), "nearest_mode")
-            result = _pick(
-                result, axis, rounded(places.astype(np.float64)).clip(0, size - 1).astype(np.int32)
-            )
+            result = _pick(result, axis, rounded(places.astype(np.float64)).astype(np.int32), repeats)
             continue
         radius, kernel = choose({"linear": (1, _tent), "cubic": (2, _cubic)}, mode, "mode")
         squeeze = min(float(scale), 1) if antialias else 1
@@ -117,9 +131,9 @@ def _resize(
         taps = np.floor(places).astype(np.int32)[:, None] + np.arange(1 - reach, reach + 1, dtype=np.int32)
         weights = kernel(np.abs(taps - places[:, None].astype(np.float64)) * squeeze, cubic_coeff_a)
         if exclude_outside:
-            weights *= (taps >= 0) & (taps < size)
+            weights *= (taps >= 0) & (taps < int(size))
         totals = weights.sum(1, keepdims=True)
-        result = _blend(result, axis, taps.clip(0, size - 1), weights / np.where(totals == 0, 1, totals))
+        result = _blend(result, axis, taps, weights / np.where(totals == 0, 1, totals), repeats)
     for beyond in outside:
         result = elementwise(lambda value, gone: where(gone, extrapolation_value, value), result, beyond)
     return cast(result, x.dtype)
@@ -127,17 +141,36 @@ def _resize(
 
 def _extents(given: Sequence[int], scales: Known, sizes: Known, policy: str) -> tuple[list[int], np.ndarray]:
     """The output's sizes and the scales, in onnxruntime's float32 arithmetic, which decides ties."""
-    old, wanted = np.array(given, np.float32), integers(sizes, "sizes")
+    wanted = integers(sizes, "sizes")
+    if any(map(is_open, given)) and (found := _multiples(given, scales, wanted, policy)):
+        return found
+    old = np.array([int(size) for size in given], np.float32)
     if not wanted:
         factors = known(scales, "scales").astype(np.float32)
         if factors.shape != old.shape:
             raise Refusal(f"it has {factors.size} scales for {old.size} axes")
         return [int(size) for size in old * factors], factors
-    factors = np.array(wanted, np.float32) / np.maximum(old, 1)
+    factors = np.array([int(size) for size in wanted], np.float32) / np.maximum(old, 1)
     if policy == "stretch":
         return wanted, factors
     factors[:] = choose({"not_larger": min, "not_smaller": max}, policy, "keep_aspect_ratio_policy")(factors)
     return [int(size + 0.5) for size in old * factors], factors
+
+
+def _multiples(
+    given: Sequence[int], scales: Known, wanted: Sequence[int], policy: str
+) -> tuple[list[int], np.ndarray] | None:
+    """As `_extents`, if each size is multiplied by a fixed whole number. Open sizes then stay open."""
+    if not wanted:
+        factors = [int(each) if each % 1 == 0 else None for each in known(scales, "scales").tolist()]
+    elif policy == "stretch":
+        factors = [exact_quotient(new, old) if old else None for new, old in zip(wanted, given, strict=True)]
+    else:
+        return None
+    whole = [each for each in factors if isinstance(each, int)]
+    if len(whole) != len(given):
+        return None
+    return [size * factor for size, factor in zip(given, whole, strict=True)], np.array(whole, np.float32)
 
 
 def _places(mode: str, size: int, length: int, scale: Any, start: Any, end: Any) -> np.ndarray:
@@ -175,18 +208,31 @@ def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
     return np.where(distance <= 1, _cubic_near(distance, a), _cubic_far(distance, a) * (distance < 2))
 
 
-def _pick(x: Tensor, axis: int, places: np.ndarray) -> Tensor:
-    source = lookup(places)
-    return compute(replace(x.shape, axis, len(places)), lambda i: x[replace(i, axis, source(i[axis]))])
+def _pick(x: Tensor, axis: int, places: np.ndarray, repeats: int | None) -> Tensor:
+    """With `repeats`, the places are those around input pixel 0, and are repeated for so many pixels."""
+    period, last = len(places), x.shape[axis] - 1
+    if repeats is None:
+        source = lookup(places.clip(0, last))
+        return compute(replace(x.shape, axis, period), lambda i: x[replace(i, axis, source(i[axis]))])
+    first = int(places.min())
+    offset = lookup(places - first)
+
+    def element(i: Indices) -> Value:
+        return x[replace(i, axis, (i[axis] // period + offset(i[axis] % period) + first).clamp(0, last))]
+
+    return compute(replace(x.shape, axis, period * repeats), element)
 
 
-def _blend(x: Tensor, axis: int, taps: np.ndarray, weights: np.ndarray) -> Tensor:
-    places, shares = Constant(taps.astype(np.int32)), Constant(weights.astype(np.float32))
+def _blend(x: Tensor, axis: int, taps: np.ndarray, weights: np.ndarray, repeats: int | None) -> Tensor:
+    """`repeats` is as for `_pick`."""
+    places, shares, period = Constant(taps.astype(np.int32)), Constant(weights.astype(np.float32)), len(taps)
 
     def term(i: Indices, tap: Index | int) -> Value:
-        return shares[i[axis], tap] * x[replace(i, axis, places[i[axis], tap].as_index(x.shape[axis]))]
+        place = places[i[axis] % period, tap]
+        place = place if repeats is None else place + (i[axis] // period).value()
+        return shares[i[axis] % period, tap] * x[replace(i, axis, place.as_index(x.shape[axis]))]
 
-    shape, count = replace(x.shape, axis, len(taps)), taps.shape[1]
+    shape, count = replace(x.shape, axis, period if repeats is None else period * repeats), taps.shape[1]
     if count <= 4:
         return compute(
             shape, lambda i: functools.reduce(operator.add, (term(i, tap) for tap in range(count)))
@@ -275,6 +321,9 @@ def roi_align(
 ) -> Tensor:
     if sampling_ratio <= 0:
         raise Refusal("with sampling_ratio=0 the amount of work depends on the boxes")
+    if not x.size:
+        raise Refusal("its image is empty")
+    check_range(call, batch_indices, x.shape[0])
     image, boxes, bins = real(x), real(rois), (output_height, output_width)
     centred = call.opset >= 16 and coordinate_transformation_mode == "half_pixel"
     join, identity = choose({"avg": ("add", 0), "max": ("max", -np.inf)}, mode, "mode")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +12,18 @@ from typing import Any
 import numpy as np
 
 from trivium.providers.wgpu.ir import layers
-from trivium.providers.wgpu.ir.node import Refusal, Value, all_of, apply, ravel, unravel, where
-from trivium.providers.wgpu.ir.tensor import Constant, Indices, Tensor, cast, compute, elementwise, reduce
+from trivium.providers.wgpu.ir.node import (
+    FLOAT32,
+    Index,
+    Refusal,
+    Value,
+    all_of,
+    apply,
+    ravel,
+    unravel,
+    where,
+)
+from trivium.providers.wgpu.ir.tensor import Indices, Tensor, cast, compute, elementwise, reduce
 from trivium.providers.wgpu.operators.call import Call, along, choose, extreme, integers, real, widen
 from trivium.providers.wgpu.operators.products import biased
 from trivium.providers.wgpu.operators.sorting import first_place, sort_key
@@ -161,7 +173,7 @@ def transposed_convolution(
     return cast(biased(result, bias and along(bias, 1, x.rank)), x.dtype)
 
 
-def _pool(x: Tensor, walks: Sequence[Window], operator: str, identity: Any) -> Tensor:
+def _pool(x: Tensor, walks: Sequence[Window], function: str, identity: Any) -> Tensor:
     def term(i: Indices, r: Indices) -> Value:
         steps = zip(i[2:], r, walks, strict=True)
         places = [at * walk.stride + tap * walk.dilation - walk.before for at, tap, walk in steps]
@@ -169,7 +181,7 @@ def _pool(x: Tensor, walks: Sequence[Window], operator: str, identity: Any) -> T
         return where(inside, x[(*i[:2], *places)], identity)
 
     shape = (*x.shape[:2], *(walk.steps for walk in walks))
-    return reduce(shape, [walk.taps for walk in walks], operator, identity, term)
+    return reduce(shape, [walk.taps for walk in walks], function, identity, term)
 
 
 def max_pool(
@@ -195,16 +207,20 @@ def average_pool(
     call: Call, x: Tensor, *, kernel_shape: Sequence[int], count_include_pad: int = 0, **attributes: Any
 ) -> Tensor:
     walks = windows(x.shape[2:], kernel_shape, **geometry(attributes))
-    counts = np.ones((), np.float32)
-    for walk in walks:
-        places = (
-            np.arange(walk.steps)[:, None] * walk.stride + np.arange(walk.taps) * walk.dilation - walk.before
-        )
-        low, high = (-walk.before, walk.size + walk.after) if count_include_pad else (0, walk.size)
-        taken = np.maximum(((places >= low) & (places < high)).sum(1), 1).astype(np.float32)
-        counts = counts[..., None] * (taken[:1] if (taken == taken[:1]).all() else taken)
     totals = _pool(real(x), walks, "add", 0)
-    return cast(elementwise(lambda total, count: total / count, totals, Constant(counts)), x.dtype)
+
+    def count(at: Index, walk: Window) -> Value:
+        """How many taps of a window lie on what is averaged."""
+        low, high = (-walk.before, walk.size + walk.after) if count_include_pad else (0, walk.size)
+        start = at * walk.stride - walk.before
+        first = (-((start - low) // walk.dilation)).clamp(0, walk.taps)
+        stop = ((high - 1 - start) // walk.dilation + 1).clamp(0, walk.taps)
+        return (stop - first).clamp(1, walk.taps).value(FLOAT32)
+
+    def element(i: Indices) -> Value:
+        return totals[i] / functools.reduce(operator.mul, map(count, i[2:], walks))
+
+    return cast(compute(totals.shape, element), x.dtype)
 
 
 def lp_pool(call: Call, x: Tensor, *, kernel_shape: Sequence[int], p: float = 2, **attributes: Any) -> Tensor:

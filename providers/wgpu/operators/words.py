@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trivium.providers.wgpu.ir.node import INT32, UINT32, Value, apply, constant, where
+from trivium.providers.wgpu.ir.sizes import broadcast_shapes
 from trivium.providers.wgpu.ir.tensor import (
     Constant,
     Indices,
@@ -77,7 +78,7 @@ def packed_matmul(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | 
     """`(a - a_zero) @ (b - b_zero)` for matrices of bytes, whose zero points broadcast against the result."""
     columns = Constant(np.swapaxes(b.array, -1, -2)) if isinstance(b, Constant) else swapped(b)
     left, right = _Factor(a, a_zero), _Factor(columns, b_zero)
-    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
 
     def term(i: Indices, r: Indices) -> Value:
         row, column = (*i[:-1], *r), (*i[:-2], i[-1], *r)

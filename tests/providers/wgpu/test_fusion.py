@@ -9,8 +9,9 @@ from tests.providers.wgpu.running import build, node, prepare
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import fuse
 from trivium.providers.wgpu.generation import Generator
-from trivium.providers.wgpu.kernels.packing import Packed
 from trivium.providers.wgpu.lowering import lower
+from trivium.providers.wgpu.packing import Packed
+from trivium.providers.wgpu.values import Values
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def random():
 
 def generate(case, outputs="y"):
     """The generator for a GPU with the minimum limits. It needs no device."""
-    network = lower(prepare(build(*case, outputs), case[1]), Capabilities())
+    network = lower(Values(prepare(build(*case, outputs), case[1])), Capabilities())
     return Generator(fuse(network.outputs, Capabilities().bindings), Capabilities())
 
 
@@ -57,7 +58,10 @@ def test_like_layers_share_a_kernel_and_tied_weights_one_packing(random):
     weights = {name: normal(random, 32, 32) for name in "wv"}
     generator = generate((nodes, {"x": normal(random, 32, 32)}, weights))
     assert [pattern.uses for pattern in generator.patterns] == [1, 3]
-    assert len({t for kernel in generator.kernels() for t in kernel.tensors if isinstance(t, Packed)}) == 2
+    assert (
+        len({t.identity for kernel in generator.kernels() for t in kernel.tensors if isinstance(t, Packed)})
+        == 2
+    )
 
 
 def test_a_gpu_defaults_to_workgroup_memory(random):

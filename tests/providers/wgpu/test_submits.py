@@ -26,7 +26,7 @@ def test_pieces_cover_every_workgroup_once(columns, rows, most):
 
 @given(st.lists(st.integers(0, 100)), st.integers(100, 300))
 def test_groups_keep_the_order_and_the_bound(works, most):
-    groups = submits.group([Kernel("test", "", (), (1, 1, 1), work=work) for work in works], most)
+    groups = submits.group(works, most)
     assert [work for each in groups for work in works[each]] == works
     assert all(sum(works[each]) <= most for each in groups)
 

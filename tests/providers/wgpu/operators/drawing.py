@@ -152,16 +152,20 @@ class Case:
 
     def check(self, device, expected=None):
         expected = self.reference() if expected is None else expected
-        for actual, wanted in zip(self.run(device, expected), expected, strict=True):
-            assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape), self.text
+        self.compare(self.run(device, expected), expected)
+
+    def compare(self, found, expected, remark=""):
+        text = f"{self.text} {remark}"
+        for actual, wanted in zip(found, expected, strict=True):
+            assert (actual.dtype, actual.shape) == (wanted.dtype, wanted.shape), text
             if wanted.dtype.kind == "f":
                 tolerance = 4e-3 if wanted.dtype == np.float16 else 2e-5
                 scale = np.abs(wanted[np.abs(wanted.astype(np.float64)) < 50]).max(initial=0.1)
-                np.testing.assert_allclose(actual, wanted, tolerance, tolerance * scale, err_msg=self.text)
+                np.testing.assert_allclose(actual, wanted, tolerance, tolerance * scale, err_msg=text)
             elif self.slack:
-                np.testing.assert_allclose(actual.astype(int), wanted, 0, self.slack, err_msg=self.text)
+                np.testing.assert_allclose(actual.astype(int), wanted, 0, self.slack, err_msg=text)
             else:
-                np.testing.assert_array_equal(actual, wanted, self.text)
+                np.testing.assert_array_equal(actual, wanted, text)
 
 
 def describe(name, array):
