@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import statistics
 import time
 from collections import deque
 from collections.abc import AsyncIterator
@@ -12,6 +13,8 @@ from trivium.serving.refusal import Refusal, unavailable
 
 _RECENT_ANSWERS, _LEAST_ANSWERS = 256, 8
 """The pace of answers is taken from so many, and is unknown below so many."""
+_RECENT_SIZES = 15
+"""A request takes room for the median of so many answers, which may be far larger than their requests."""
 _DEADLINE_MARGIN = 0.75
 """A request is accepted if it is expected to take this share of its time. With a queue that is as long as
 the deadline, most requests would expire as they ran, and their work would be lost."""
@@ -20,7 +23,7 @@ _OVERLOAD_SECONDS = 1.0
 
 
 class Ticket:
-    """An accepted request, from its first byte to its answer."""
+    """An accepted request, from its first byte to the last of its answer."""
 
     def __init__(self, scope: asyncio.Timeout) -> None:
         self.arrival = time.monotonic()
@@ -39,14 +42,17 @@ class Ticket:
     def end_after(self, seconds: float, refusal: Refusal) -> None:
         self._timers.append(asyncio.get_running_loop().call_later(seconds, self.end, refusal))
 
+    def lift_deadlines(self) -> None:
+        while self._timers:
+            self._timers.pop().cancel()
+
     def close(self) -> None:
         self._is_open = False
-        for timer in self._timers:
-            timer.cancel()
+        self.lift_deadlines()
 
 
 class Queue:
-    """Counts the requests that are being read, waiting or running. An empty one has room for any."""
+    """Counts the requests that are being read, waiting, running or being sent. If empty, it takes any."""
 
     def __init__(self, max_requests: int, max_bytes: int, timeout: float | None = None) -> None:
         self.nbytes = 0
@@ -55,6 +61,7 @@ class Queue:
         self._is_closed = False
         self._intervals: deque[float] = deque(maxlen=_RECENT_ANSWERS)
         """Seconds from one answer to the next, while there were requests."""
+        self._answer_bytes: deque[int] = deque(maxlen=_RECENT_SIZES)
         self._progress = self._refused = float("-inf")
         self._held_when_refused = 0
 
@@ -86,7 +93,7 @@ class Queue:
         self._tickets.add(ticket)
         try:
             async with scope:
-                self.resize(ticket, nbytes)
+                self.resize(ticket, max(nbytes, statistics.median_low(self._answer_bytes or [0])))
                 if self._timeout is not None:
                     self.set_deadline(ticket, self._timeout)
                 yield ticket
@@ -111,6 +118,13 @@ class Queue:
             raise self._overloaded(f"the queue has no room for it within its {self._max_bytes:,} bytes")
         ticket.nbytes = nbytes
         self.nbytes += growth
+
+    def hold_answer(self, ticket: Ticket, nbytes: int) -> None:
+        """The work is done, so the answer is neither refused nor late. It takes the request's place."""
+        ticket.lift_deadlines()
+        self._answer_bytes.append(nbytes)
+        self.nbytes += nbytes - ticket.nbytes
+        ticket.nbytes = nbytes
 
     def set_deadline(self, ticket: Ticket, seconds: float) -> None:
         """End the request so long after its arrival. Raises `Refusal` if it would not be answered by then."""

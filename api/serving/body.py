@@ -1,4 +1,4 @@
-"""Reads a request's body within the server's limits."""
+"""Reads a request's body and writes a response's, within the server's limits."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ import zlib
 from collections.abc import Callable
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Send
 
 from trivium.graph.errors import DataError
-from trivium.serving.refusal import Refusal, client_left
+from trivium.serving.refusal import CLIENT_LEFT, Refusal, client_left
 
 _STALL_SECONDS = 30.0
-"""A client that stops sending would otherwise keep its place in the queue for ever."""
+"""A client that stops sending or reading would otherwise keep its place in the queue for ever."""
+_PIECE_BYTES = 1 << 18
+"""The HTTP server keeps whatever it is given until the client reads it, where no limit counts it."""
 
 
 def declared_size(request: Request, limit: int) -> int:
@@ -43,6 +47,24 @@ async def read(request: Request, limit: int, claim: Callable[[int], None]) -> by
         body = await asyncio.to_thread(_inflate, body, encoding, limit)
         claim(len(body))
     return body
+
+
+async def write(response: Response, send: Send) -> None:
+    """Returns once all but the last piece has left. Raises `Refusal` if the client stops reading."""
+    content, sent = response.body, 0
+    try:
+        async with asyncio.timeout(_STALL_SECONDS) as stall:
+            await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
+            while len(content) - sent > _PIECE_BYTES:
+                piece = content[sent : sent + _PIECE_BYTES]
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+                sent += _PIECE_BYTES
+                stall.reschedule(asyncio.get_running_loop().time() + _STALL_SECONDS)
+                await asyncio.sleep(0)  # Or else a client that has gone would not be noticed.
+            await send({"type": "http.response.body", "body": content[sent:]})
+    except TimeoutError:
+        message = f"the client stopped reading after {sent:,} bytes, for {_STALL_SECONDS:g} s."
+        raise Refusal(CLIENT_LEFT, message) from None
 
 
 def _encoding(request: Request) -> str:

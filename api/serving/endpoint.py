@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
@@ -12,11 +14,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trivium.serving import metrics
 from trivium.serving.refusal import Refusal, refusal_for
 from trivium.serving.served import ServedModel
+
+logger = logging.getLogger(__name__)
 
 _MODEL_PATHS = "/v2/models/{name}", "/v2/models/{name}/versions/{version}"
 _LISTED_NAMES = 8
@@ -60,13 +64,28 @@ class Endpoint:
         return _Delegated(self)
 
     async def _infer(self, request: Request) -> Response:
-        model, start = self._model(request), time.perf_counter()
+        return _Delegated(functools.partial(self._answer, self._model(request)))
+
+    async def _answer(self, model: ServedModel, scope: Scope, receive: Receive, send: Send) -> None:
+        start, has_begun, is_whole, status = time.perf_counter(), False, False, 200
+
+        async def watched(message: Message) -> None:
+            nonlocal has_begun, is_whole
+            await send(message)
+            has_begun, is_whole = True, "body" in message and not message.get("more_body")
+
+        request = Request(scope, receive)
         try:
-            response = await model.infer(request)
+            await model.infer(request, watched)
         except Exception as error:
-            response = await _refuse(request, error)
-        self._metrics.record(model, response.status_code, time.perf_counter() - start)
-        return response
+            if not has_begun:
+                response = await _refuse(request, error)
+                status = response.status_code
+                await response(scope, receive, send)
+            elif not is_whole:  # The HTTP server closes the connection, which tells the client.
+                status = refusal_for(error).status
+                logger.info("an answer of model %r was cut off: %s", model.name, error)
+        self._metrics.record(model, status, time.perf_counter() - start)
 
     async def _metadata(self, request: Request) -> Response:
         return _json(self._model(request).metadata)
@@ -125,12 +144,12 @@ class Endpoint:
 
 
 class _Delegated(Response):
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, application: ASGIApp) -> None:
         super().__init__()
-        self._endpoint = endpoint
+        self._application = application
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._endpoint(scope, receive, send)
+        await self._application(scope, receive, send)
 
 
 def _readiness(models: Sequence[ServedModel], fields: Mapping[str, object]) -> Response:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.types import Send
 
 from trivium.cluster.distributed import DistributedGraph
 from trivium.graph.errors import DataError, DeviceError, UnsupportedError
@@ -28,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 _INLINE_BYTES = 1 << 16
 """Larger bodies are converted on a thread, so that health checks need not wait for them."""
+_BINARY_SPEED = 64
+"""Numbers are copied at least so many times as fast as they are written in JSON."""
 _FAILURES, _FAILURE_SECONDS = 3, 5.0
 """After so many device failures in a row, a model is not ready for so long. Then traffic may try it again."""
 
@@ -83,23 +86,19 @@ class ServedModel:
         self.graph = graph
         self._compiled.set()
 
-    async def infer(self, request: Request) -> Response:
+    async def infer(self, request: Request, send: Send) -> None:
+        """Send the answer. An error may also come once part of it has been sent."""
         async with self.queue.admit(body.declared_size(request, self._max_bytes)) as ticket:
             inference = await self._read(request, ticket)
             # Once the body has been read, the only message left is that the client has gone.
             departure = asyncio.ensure_future(request.receive())
             departure.add_done_callback(lambda _: ticket.end(client_left()))
             try:
-                values = await self._run(inference)
-                size = sum(values[name].nbytes for name in inference.outputs)
-                content, length = await _convert(
-                    self.usage.encoding, size, messages.encode, self.name, inference, values
-                )
+                response = await self._encode(inference, await self._run(inference))
+                self.queue.hold_answer(ticket, len(response.body))
+                await body.write(response, send)
             finally:
                 departure.cancel()
-        if length is None:
-            return Response(content, media_type="application/json")
-        return Response(content, 200, {messages.HEADER_LENGTH: str(length)}, "application/octet-stream")
 
     async def _read(self, request: Request, ticket: Ticket) -> messages.Inference:
         data = await body.read(request, self._max_bytes, functools.partial(self.queue.resize, ticket))
@@ -128,6 +127,18 @@ class ServedModel:
             raise
         self._failures = 0
         return values
+
+    async def _encode(self, inference: messages.Inference, values: dict[str, Any]) -> Response:
+        size = sum(
+            values[name].nbytes // (_BINARY_SPEED if binary and values[name].dtype != object else 1)
+            for name, binary in inference.outputs.items()
+        )
+        content, length = await _convert(
+            self.usage.encoding, size, messages.encode, self.name, inference, values
+        )
+        if length is None:
+            return Response(content, media_type="application/json")
+        return Response(content, 200, {messages.HEADER_LENGTH: str(length)}, "application/octet-stream")
 
 
 def describe(name: str, model: Model) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from trivium.graph.symbolic.expressions import Size, Symbol, evaluate
 Shape = tuple[Size, ...]
 Lengths = Mapping[Symbol, int]
 """A number for each open size."""
+
+_MOST_KNOWN = 2048
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Sizes:
     conditions: tuple[Condition, ...]
     symbols: tuple[Symbol, ...]
     """The open sizes that all others follow from, in the order of the inputs."""
+    _known: dict[object, dict[Symbol, int]] = field(default_factory=dict, init=False, repr=False)
+    """Answers of `lengths`, which is asked several times for each request that is padded."""
 
     @property
     def arithmetic(self) -> frozenset[str]:
@@ -79,10 +83,15 @@ class Sizes:
 
     def lengths(self, shapes: Mapping[str, Sequence[int]]) -> dict[Symbol, int] | None:
         """The open sizes for these input shapes, which suit the model, or `None` if a condition fails."""
-        every = self._every_length(shapes)
-        if not all(condition.holds(every) for condition in self.conditions):
-            return None
-        return {symbol: every[symbol] for symbol in self.symbols}
+        key = tuple([(name, *shape) for name, shape in shapes.items()])
+        if (lengths := self._known.get(key)) is None:
+            every = self._every_length(shapes)
+            if not all(condition.holds(every) for condition in self.conditions):
+                return None
+            if len(self._known) >= _MOST_KNOWN:
+                self._known.clear()
+            lengths = self._known[key] = {symbol: every[symbol] for symbol in self.symbols}
+        return dict(lengths)
 
     def broken(self, shapes: Mapping[str, Sequence[int]]) -> Condition | None:
         """The first condition that these input shapes fail."""

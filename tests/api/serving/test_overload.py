@@ -9,12 +9,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 
 import trivium
 from tests.graphs import parse
 from trivium.graph.onnx.load import load
-from trivium.serving import body
+from trivium.serving import body, server
 from trivium.serving.admission import Queue
 from trivium.serving.endpoint import Endpoint
 from trivium.serving.served import ServedModel
@@ -38,8 +39,9 @@ class Gated:
 
     def __init__(self, stack, max_requests, max_bytes, timeout):
         self.gate, self.seen, self.seconds, self._stack = threading.Event(), [], 0.0, stack
+        self.repeats = 1
         self.gate.set()
-        proto = parse("g (float[N] x) => (float[N] y) { y = trivium.custom.Gate(x) }")
+        proto = parse("g (float[N] x) => (float[M] y) { y = trivium.custom.Gate(x) }")
         proto.opset_import.add(domain="trivium.custom", version=1)
         source = load(proto, (trivium.CustomOperator("Gate", function=self._compute),))
         self.graph = stack.enter_context(trivium.compile(source, budget=0, samples={"x": [0]}))
@@ -59,7 +61,7 @@ class Gated:
         self.seen.append(float(x[0]))
         assert self.gate.wait(60)
         time.sleep(self.seconds)
-        return x + 1
+        return (x + 1).repeat(self.repeats)
 
     def send(self, data=None, path="/v2/models/m/infer", headers=None):
         connection = self._stack.enter_context(
@@ -173,6 +175,53 @@ def test_a_body_that_stops_arriving_loses_its_place(gated, monkeypatch):
         connection.sendall(b"POST /v2/models/m/infer HTTP/1.1\r\nHost: a\r\nContent-Length: 99\r\n\r\n{")
         assert connection.recv(100).startswith(b"HTTP/1.1 408")
     assert not served.model.queue
+
+
+LARGE = 32_000_000
+"""Bytes of an answer that the system's buffers cannot take whole."""
+
+
+def unread(served):
+    """A connection whose large answer has begun to arrive."""
+    served.repeats = LARGE // 4
+    served.gate.set()
+    connection = served.send(content(1, binary_data_output=True))
+    connection.sock.recv(1, socket.MSG_PEEK)
+    return connection
+
+
+def test_an_answer_keeps_its_place_until_it_has_been_read(gated):
+    served = gated(nbytes=LARGE * 3 // 2).start()
+    connection = unread(served)
+    assert served.model.queue.nbytes >= LARGE
+    status, error = answer(served.send(content(1)))
+    assert status == 503 and "no room" in error, "there must be room for its answer too"
+    assert connection.getresponse().read().endswith(np.full(LARGE // 4, 2, np.float32).tobytes())
+    until(lambda: (len(served.model.queue), served.model.queue.nbytes) == (0, 0))
+
+
+def test_a_deadline_does_not_cut_off_an_answer_that_is_under_way(gated):
+    served = gated(timeout=1).start()
+    connection = unread(served)
+    time.sleep(1)
+    assert len(connection.getresponse().read()) > LARGE
+
+
+@pytest.mark.parametrize("ending", ["stalls", "leaves", "drain"])
+def test_an_answer_that_is_not_read_is_not_counted_as_given(gated, monkeypatch, ending):
+    monkeypatch.setattr(body, "_STALL_SECONDS", 0.2 if ending == "stalls" else 60)
+    monkeypatch.setattr(server, "_FLUSH_SECONDS", 0.1)
+    served = gated().start()
+    connection = unread(served)
+    if ending == "leaves":
+        connection.close()
+    elif ending == "drain":
+        assert served.server.stop(0) == 1
+    until(lambda: served.model.usage.fail.count == 1)
+    assert not served.model.queue and not served.model.usage.success.count
+    if ending != "leaves":
+        with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+            connection.getresponse().read()
 
 
 def test_a_model_that_is_being_compiled_is_live_but_not_ready_and_requests_wait(gated):
