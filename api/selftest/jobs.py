@@ -15,7 +15,7 @@ import msgspec
 from trivium.providers import registry
 from trivium.providers.interface import Device
 from trivium.selftest import examination
-from trivium.selftest.findings import Finding
+from trivium.selftest.findings import Finding, Section
 
 _LARGEST_SHARE = 0.4
 """Of the time that is left, what a job may take while others wait."""
@@ -67,11 +67,15 @@ def _run(job: Job, seconds: float) -> tuple[list[Finding], bool]:
             )
         lines = log.read_bytes().split(b"\n")[:-1]
     found = [msgspec.json.decode(line, type=Finding) for line in lines]
-    latest = {(each.section, each.name, each.device): each for each in found}
+    latest: dict[tuple[Section, str, str], Finding] = {
+        (each.section, each.name, each.device): each for each in found
+    }
     if ending:
-        section, name = ("network", job.network) if job.network else ("check", "the rest")
+        section: Section = "network" if job.network else "check"
+        name = job.network or "the rest"
+        everywhere: list[tuple[Section, str, str]] = [(section, name, each.label) for each in job.devices]
         interrupted = [key for key, each in latest.items() if each.outcome == "unfinished"]
-        for key in interrupted or [(section, name, device.label) for device in job.devices]:
+        for key in interrupted or everywhere:
             known = latest.get(key) or Finding(*key, "unfinished")
             latest[key] = replace(known, outcome=outcome, detail=ending)
     return list(latest.values()), not ending
