@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from functools import partial
+from importlib import resources
 from pathlib import Path
 from unittest import mock
 
@@ -52,7 +53,10 @@ def workload(name):
         for path, width in itertools.product(scripts.prepare_pages(Path(folder)), (900, 700, 500)):
             with Image.open(path) as page:
                 reader(page.crop((0, 0, width, page.height)))
-    return session._model_path, [call.args[1] for call in run.call_args_list]
+    file = f"ch_PP-OCRv4_{'det' if name == 'detector' else 'rec'}_infer.onnx"
+    return str(resources.files("rapidocr_onnxruntime") / "models" / file), [
+        call.args[1] for call in run.call_args_list
+    ]
 
 
 def on_wgpu(path):

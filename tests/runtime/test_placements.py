@@ -22,19 +22,19 @@ def count_copies(monkeypatch, graph):
     copies = Counter()
 
     def watch(memory, space):
-        upload, download = memory.upload, memory.download
+        upload, download = memory.upload, memory.download_all
 
         def counted_upload(array, buffer):
             copies["host", space, array.nbytes] += 1
             upload(array, buffer)
 
-        def counted_download(buffer):
-            array = download(buffer)
-            copies[space, "host", array.nbytes] += 1
-            return array
+        def counted_download(buffers):
+            arrays = download(buffers)
+            copies.update((space, "host", array.nbytes) for array in arrays)
+            return arrays
 
         monkeypatch.setattr(memory, "upload", counted_upload)
-        monkeypatch.setattr(memory, "download", counted_download)
+        monkeypatch.setattr(memory, "download_all", counted_download)
 
     for space, memory in table(graph).latest.active.program.memories.items():
         watch(memory, space)

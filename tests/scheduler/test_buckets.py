@@ -48,11 +48,18 @@ def bucket_shapes(graph):
     )
 
 
-@pytest.mark.parametrize(("prefer", "kind", "tolerance"), [("npu", "npu", 1e-2), ("wgpu", "gpu", 1e-4)])
-def test_one_bucket_serves_every_smaller_request_as_one_subgraph(gpu, prefer, kind, tolerance):
-    graph = trivium.compile(ENCODER, emulate=True, prefer=prefer)
-    feeds = [request(*sizes) for sizes in ((3, 5), (3, 16), (1, 1), (2, 9))]
-    assert kinds(graph, ENCODER, feeds, tolerance) == [kind] * 4
+SMALL_REQUESTS = [request(*sizes) for sizes in ((3, 5), (3, 16), (1, 1), (2, 9))]
+
+
+def test_a_device_that_takes_open_shapes_needs_no_bucket(gpu):
+    graph = trivium.compile(ENCODER, emulate=True, prefer="wgpu")
+    assert kinds(graph, ENCODER, SMALL_REQUESTS) == ["gpu"] * 4
+    assert len(graph.plan.subgraphs) == 1 and bucket_shapes(graph) == []
+
+
+def test_one_bucket_serves_every_smaller_request_as_one_subgraph():
+    graph = trivium.compile(ENCODER, emulate=True, prefer="npu")
+    assert kinds(graph, ENCODER, SMALL_REQUESTS, 1e-2) == ["npu"] * 4
     assert len(graph.plan.subgraphs) == 1 and bucket_shapes(graph) == [(3, 16)]
     assert "up to x.shape[0] = 3, x.shape[1] = 16, padded" in graph.explain()
 
