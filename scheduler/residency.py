@@ -8,7 +8,7 @@ from typing import Any
 
 from trivium.providers.interface import HOST, Device
 from trivium.runtime.frame import Frame, Residence
-from trivium.runtime.plans import groups_of, unpriced
+from trivium.runtime.plans import devices_of, groups_of, unpriced
 from trivium.scheduler.table import PlanTable
 from trivium.tuner.budget import Budget
 from trivium.tuner.report import TrustedPlan
@@ -28,10 +28,10 @@ class Binding:
     ) -> None:
         """`base` serves the same shapes from the host. Of `feed`, only what fixes shapes counts."""
         tuner, plan = table.tuner, base
-        resident = any(inputs.values()) or any(outputs.values())
-        # A buffer on a device needs static types, which a plan for open shapes lacks.
+        # A plan for open shapes does not say how large a buffer must be on a device that it does not use.
         is_general = tuner.is_open and not base.specialised.fixed
-        if (resident and is_general) or _may_change_plan(tuner, base, inputs, outputs):
+        strangers = {*inputs.values(), *outputs.values()} - {None, *devices_of(base.plan)}
+        if (strangers and is_general) or _may_change_plan(tuner, base, inputs, outputs):
             plan = _tuned_for(tuner, feed, inputs, outputs)
         natural_inputs, natural_outputs = _natural_homes(plan)
         self.inputs = {name: inputs.get(name, home) for name, home in natural_inputs.items()}

@@ -159,7 +159,5 @@ class WgpuLaunch(Launch):
 
 
 def _suits(buffer: WgpuBuffer, expected: ValueType) -> bool:
-    """Open dimensions may be named differently in each subgraph."""
-    if expected.is_static or buffer.type.is_static:
-        return buffer.type == expected
-    return buffer.type.dtype == expected.dtype
+    """Where sizes are open, each launch checks them."""
+    return buffer.type == expected if expected.is_static else buffer.type.dtype == expected.dtype

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from trivium.graph.errors import UnsupportedError
 from trivium.graph.model import Model, Operation, ValueType
+from trivium.graph.symbolic.expressions import Inexpressible
 from trivium.providers.wgpu import custom, operators
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import fuse
@@ -105,6 +106,8 @@ def _refusal(operation: Operation, values: Values, capabilities: Capabilities) -
         generator.kernels()
     except (Refusal, UnsupportedError) as refusal:
         return str(refusal)
+    except Inexpressible as error:
+        return f"it {error}"
     except OverflowError as error:
         return f"a number is too large for a shader: {error}"
     return None
