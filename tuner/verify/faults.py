@@ -6,8 +6,11 @@ import dataclasses
 import time
 from collections.abc import Iterator, Sequence
 
+from trivium.graph.model import Model
 from trivium.graph.passes.extract import extract
+from trivium.graph.passes.shapes import shape_arithmetic
 from trivium.partitioner.plan import Subgraph
+from trivium.providers.interface import HOST
 from trivium.runtime.compiler import CompileFailure, Compiler
 from trivium.runtime.forks import exiting
 from trivium.runtime.specialised import SpecialisedModel
@@ -22,13 +25,27 @@ SEARCH_SECONDS = 20.0
 
 def part_of(specialised: SpecialisedModel, subgraph: Subgraph, operations: Sequence[str]) -> Subgraph:
     """Some of a subgraph's operations as a subgraph, on the same device with the same settings."""
-    piece = extract(specialised.model, operations)
+    model = specialised.model
+    piece = extract(model, operations)
+    if subgraph.device.space != HOST and not all(model.types[name].is_static for name in piece.inputs):
+        piece = extract(model, [*operations, *_arithmetic_behind(model, piece.inputs)], piece.outputs)
     return dataclasses.replace(
         subgraph,
-        operations=tuple(operations),
+        operations=tuple(piece.by_name),
         inputs=piece.inputs,
         outputs=tuple(dict.fromkeys(piece.outputs)),
     )
+
+
+def _arithmetic_behind(model: Model, values: Sequence[str]) -> set[str]:
+    """The shape arithmetic that gives these values. An accelerator cannot take its sizes as tensors."""
+    arithmetic, found, pending = shape_arithmetic(model), set[str](), list(values)
+    while pending:
+        writer = model.producers.get(pending.pop())
+        if writer is not None and writer.name in arithmetic and writer.name not in found:
+            found.add(writer.name)
+            pending += writer.reads
+    return found
 
 
 def is_over(deadline: float) -> bool:

@@ -35,6 +35,7 @@ from trivium.providers.wgpu.ir.sizes import (
     at_most,
     broadcast_shapes,
     divides,
+    example,
     is_open,
     same,
     same_shape,
@@ -221,7 +222,8 @@ def reduce(
     start, count = constant(identity, value.dtype), math.prod(extents)
     if at_most(count, 1) or not count:
         return Computed(shape, axes, value if count else start)
-    if count <= LONGEST_REDUCTION:
+    # Stages are right for any count, so they serve an open one that may well pass the limit.
+    if (not is_open(count) or 2 * example(count) <= LONGEST_REDUCTION) and count <= LONGEST_REDUCTION:
         bound = [axis for axis in inner if axis.variables]
         return Computed(shape, axes, reduction(operator, bound, value, start))
     length = next((size for size in range(4096, 511, -1) if divides(size, count)), 2048)
