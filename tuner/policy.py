@@ -17,6 +17,8 @@ SAFE_TAIL_ERROR = 0.25
 """The same for an error that still grows with each region, and so differs widely between inputs."""
 ROUNDING = 10
 """An error under this many times the tolerance is taken for rounding before it is taken for a fault."""
+PERMITTED_ROUNDING = 2
+"""Where a model lets engines round, a plan may be this many times as far from exact as the reference is."""
 NEAR_MISS = 3
 """On made-up inputs, the only possible plan may miss by this factor and still be judged on real ones."""
 UNRELATED = 1.0

@@ -50,6 +50,21 @@ def quantisers(model: Model) -> list[Operation]:
     return [x for x in model.operations if x.op_type in _QUANTISERS and x.inputs[0] in inexact]
 
 
+def without_permitted_rounding(model: Model) -> Model | None:
+    """The model with no `accuracy_level`, by which it lets an engine round to fewer bits, if it has any."""
+
+    def exact(operation: Operation) -> Operation:
+        if operation.op_type != "MatMulNBits" or operation.attributes.get("accuracy_level", 0) <= 1:
+            return operation
+        kept = tuple(each for each in operation.attribute_protos if each.name != "accuracy_level")
+        return dataclasses.replace(operation, attribute_protos=kept)
+
+    operations = tuple(map(exact, model.operations))
+    if all(new is old for new, old in zip(operations, model.operations, strict=True)):
+        return None
+    return dataclasses.replace(model, operations=operations)
+
+
 def drift(reference: Reference, model: Model, known: Sequence[Feed]) -> float:
     """The error in the outputs when each inexact value is out by one in its last place.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import logging
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -23,7 +24,7 @@ from trivium.tuner.reasons import Caution
 from trivium.tuner.report import TuningReport
 from trivium.tuner.samples import Feed, UnfitSamples, rearranged
 from trivium.tuner.verify import accuracy, ranges, rounding
-from trivium.tuner.verify.difference import Culprit, Difference, answers_of, between
+from trivium.tuner.verify.difference import Culprit, Difference, answers_of, between, worst
 from trivium.tuner.verify.faults import SEARCH_SECONDS
 from trivium.tuner.verify.reference import Reference
 from trivium.tuner.verify.regions import Regions, is_explained
@@ -51,6 +52,7 @@ class Verifier:
         """The error that rounding alone causes, once that is found to pass the tolerance."""
         self._expected: list[Feed] = []
         self._usual: list[Feed] = []
+        self._exact: dict[int, Feed] = {}
         self._drifts: dict[int, float] = {}
         self._regions: Regions | None = None
         self._probed = False
@@ -124,7 +126,7 @@ class Verifier:
         self.prepare()
         if not self.is_repeatable:
             return self._check_around_random(specialised, plan)
-        differences = {at: between(answer, self._expected[at]) for at, answer in answers.items()}
+        differences = {at: self._difference(at, answer) for at, answer in answers.items()}
         at = max(differences, key=lambda at: differences[at].error, default=0)
         difference = differences.get(at, Difference())
         if difference.error <= self.tolerance or any(each.settings.precision for each in plan.subgraphs):
@@ -205,6 +207,26 @@ class Verifier:
     @cached_property
     def _whole(self) -> Model:
         return needed_for(self._source, self._source.outputs)
+
+    @cached_property
+    def _unrounded(self) -> Model | None:
+        return rounding.without_permitted_rounding(self._whole)
+
+    def _difference(self, at: int, answer: Feed) -> Difference:
+        """If the model permits rounding, an answer may be about as far from exact as the reference's is."""
+        expected = self._expected[at]
+        difference = between(answer, expected)
+        if difference.error <= self.tolerance or self._unrounded is None:
+            return difference
+        if at not in self._exact:
+            (self._exact[at],) = self._reference.evaluate(self._unrounded, [self.feeds[at]])
+        exact, excesses = self._exact[at], []
+        for name, value in answer.items():
+            error, permitted = (accuracy.error(each, exact[name]) for each in (value, expected[name]))
+            if error > self.tolerance and math.isfinite(permitted):
+                error = max(0.0, error - policy.PERMITTED_ROUNDING * permitted)
+            excesses.append(Difference(error, name))
+        return worst(excesses)
 
     def _taken(self, specialised: SpecialisedModel) -> list[Feed]:
         return [feed for feed in self.feeds if specialised.takes(feed)]
