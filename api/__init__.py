@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from trivium.graph.custom import CustomOperator
     from trivium.onnxruntime.session import InferenceSession
     from trivium.onnxruntime.swap import replace_onnxruntime
+    from trivium.streams import Stream
     from trivium.webnn.builder import GraphBuilder, Operand
     from trivium.webnn.tensor import Tensor
 
@@ -28,6 +29,7 @@ __all__ = [
     "InferenceSession",
     "ModelError",
     "Operand",
+    "Stream",
     "Tensor",
     "TriviumError",
     "UnsupportedError",
@@ -47,6 +49,7 @@ _HOMES = {
     "InferenceSession": "trivium.onnxruntime.session",
     "GraphBuilder": "trivium.webnn.builder",
     "Operand": "trivium.webnn.operand",
+    "Stream": "trivium.streams",
     "Tensor": "trivium.webnn.tensor",
     "compile": "trivium.context",
     "create_context": "trivium.context",

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from trivium.scheduler.ordered import Ordered
+    from trivium.streams import Stream
 
 _MOST_OVERRIDES = 8
 
@@ -102,6 +103,20 @@ class Graph:
     def submit(self, inputs: Mapping[str, Any]) -> Future[dict[str, Any]]:
         """Start a request, and return its future at once. It is served as those of `run_async` are."""
         return self._submit(inputs)
+
+    def stream(self, carry: Mapping[str, str] | None = None, *, last_position: bool = False) -> Stream:
+        """Run step after step, with the outputs that come back as inputs staying on their device.
+
+        Args:
+            carry: The input that each such output feeds. By default it follows the exporters' names, such
+                as `present.0.key` to `past_key_values.0.key`.
+            last_position: Compute outputs of shape (batch, position, feature) for the last position alone.
+        """
+        from trivium.graph.state.stepping import Stepping
+        from trivium.streams import Stream
+
+        scheduler, stepping = scheduler_of(self), Stepping.of(self._source, carry, last_position)
+        return Stream(self._source, scheduler.tuner.general, stepping, scheduler.stream(stepping))
 
     def tune(self) -> None:
         """Finish now the tuning that would otherwise go on in the background."""

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -64,14 +65,45 @@ def _published(repository: str, file: str) -> Callable[[Path], None]:
 
 
 def _exported(path: Path) -> None:
+    script = Path(__file__).with_name("export.py")
+    subprocess.run([export_python(path.stem), script, path.stem, path], check=True, stdout=sys.stderr)
+
+
+def _built_by_genai(path: Path) -> None:
+    """In 4 bits, as people deploy it. Its weights, tokenizer and settings go in a folder of their own."""
+    target, builder = (
+        folder() / path.stem,
+        [export_python(path.stem), "-m", "onnxruntime_genai.models.builder"],
+    )
+    model = ["-m", "HuggingFaceTB/SmolLM2-135M-Instruct", "-p", "int4", "-e", "cpu"]
+    places = ["-o", target, "-c", path.parent, "--extra_options", "hf_token=false"]
+    subprocess.run([*builder, *model, *places], check=True, stdout=sys.stderr)
+    import onnx
+
+    onnx.save(onnx.load(target / "model.onnx"), path)
+
+
+def _from_silero(path: Path) -> None:
+    """From its makers' package, which is only unpacked, since installing it would bring PyTorch."""
+    command = [sys.executable, "-m", "pip", "download", "--no-deps", "silero-vad", "-d", path.parent]
+    subprocess.run(command, check=True, stdout=sys.stderr)
+    with zipfile.ZipFile(next(path.parent.glob("*.whl"))) as wheel:
+        path.write_bytes(wheel.read("silero_vad/data/silero_vad.onnx"))
+
+
+def _no_inputs(random: np.random.Generator) -> Inputs:
+    raise TypeError("this model is run step by step; see decoder.py")
+
+
+def export_python(name: str) -> str:
     python = os.environ.get("TRIVIUM_EXPORT_PYTHON")
     if python is None and importlib.util.find_spec("torch") is None:
         raise SystemExit(
-            f"{path.stem} is exported with PyTorch, which is not installed. Run `pip install torch "
-            "transformers onnxscript`, or set TRIVIUM_EXPORT_PYTHON to a Python that has them."
+            f"{name} is exported with PyTorch, which is not installed. Run `pip install torch "
+            "transformers onnxscript onnxruntime-genai`, or set TRIVIUM_EXPORT_PYTHON to a Python "
+            "that has them."
         )
-    script = Path(__file__).with_name("export.py")
-    subprocess.run([python or sys.executable, script, path.stem, path], check=True, stdout=sys.stderr)
+    return python or sys.executable
 
 
 def _built(path: Path) -> None:
@@ -161,6 +193,16 @@ SUITE = {
     )
 }
 DECODER = Entry("distilgpt2", _exported, _first_step)
+WITH_STATE = {
+    entry.name: entry
+    for entry in (
+        Entry("smollm2", _built_by_genai, _no_inputs),
+        DECODER,
+        Entry("whisper-decoder", _exported, _no_inputs),
+        Entry("whisper-cached-encoder", _exported, _spectrogram),
+        Entry("silero-vad", _from_silero, _no_inputs),
+    )
+}
 
 
 def sentences(count: int, seed: int = 0) -> list[Inputs]:

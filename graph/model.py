@@ -118,6 +118,14 @@ class Operation:
 
 
 @dataclass(frozen=True)
+class Carried:
+    """State: an input that an output of the step before feeds. With no such output, it stays as given."""
+
+    input: str
+    output: str | None
+
+
+@dataclass(frozen=True)
 class Metadata:
     """What a model file says about itself. None of it affects results."""
 
@@ -157,6 +165,8 @@ class Model:
     """For each operation that stands for part of another, as after a rewrite, the name of that other."""
     session_options: tuple[tuple[str, str], ...] = field(default=(), repr=False)
     """What the caller set for onnxruntime, which holds for each of its sessions on any part of the model."""
+    carried: tuple[Carried, ...] = field(default=(), repr=False)
+    """Set in the model of a stream, whose plans keep this state where it is used. A subgraph has none."""
 
     @cached_property
     def by_name(self) -> Mapping[str, Operation]:

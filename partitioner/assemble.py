@@ -11,6 +11,7 @@ from trivium.partitioner.ordering import reverse, sort_by
 from trivium.partitioner.plan import Plan, Subgraph, Transfer
 from trivium.partitioner.problem import Problem, Task
 from trivium.partitioner.regions import RegionTimings
+from trivium.partitioner.state import settled
 from trivium.partitioner.units import Units, link, unwritten
 from trivium.partitioner.wording import some
 from trivium.providers.interface import HOST, Settings
@@ -95,7 +96,7 @@ def from_groups(problem: Problem, groups: Iterable[Group]) -> Plan:
                 problem.launch.get(device, 0.0) + max(compute, 0.0),
             )
         )
-    return Plan(tuple(subgraphs), _transfers(problem, subgraphs))
+    return Plan(tuple(subgraphs), _transfers(settled(problem, subgraphs), subgraphs))
 
 
 def _require_support(devices: Sequence[str], device: str, tasks: Sequence[Task]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from trivium.graph.errors import DataError
 from trivium.partitioner.plan import Plan
 from trivium.partitioner.problem import Problem, Task
+from trivium.partitioner.state import settled
 from trivium.partitioner.wording import some
 from trivium.providers.interface import HOST
 
@@ -19,7 +20,7 @@ def check_plan(problem: Problem, plan: Plan) -> None:
     _check_support(problem, tasks, plan)
     _check_order(problem, tasks, plan)
     _check_boundaries(problem, tasks, plan)
-    _check_transfers(problem, plan)
+    _check_transfers(settled(problem, plan.subgraphs), plan)
     _check_memory(problem, tasks, plan)
 
 

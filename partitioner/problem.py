@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from trivium.graph.model import Carried
 from trivium.providers.interface import Device
 
 
@@ -65,3 +66,5 @@ class Problem:
     regions: tuple[Region, ...] = field(default=())
     uncuttable: frozenset[str] = frozenset()
     """Tensors of unknown type: the writer and the readers of each must share one subgraph."""
+    state: Mapping[Carried, int] = field(default_factory=dict)
+    """Inputs and outputs that stay wherever the plan uses them, each with the bytes to set aside there."""

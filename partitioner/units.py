@@ -14,6 +14,7 @@ from trivium.partitioner.ordering import contract, reverse
 from trivium.partitioner.plan import Plan
 from trivium.partitioner.problem import Link, Problem, Task
 from trivium.partitioner.regions import RegionTimings
+from trivium.partitioner.state import unsettled
 from trivium.providers.interface import HOST
 
 
@@ -47,7 +48,7 @@ class Units:
     can run. Space 0 is the host's, and a set of spaces is a bit mask."""
 
     def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+        self.problem = problem = unsettled(problem)
         self.ids = [device.id for device in problem.devices]
         spaces = [HOST, *(device.space for device in problem.devices)]
         self.spaces = list(dict.fromkeys([*spaces, *problem.inputs.values(), *problem.outputs.values()]))

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import numpy as np
 
     from trivium.graph.model import Model, ValueType
+    from trivium.graph.state.caches import Cache
 
 Kind = Literal["cpu", "gpu", "npu"]
 KINDS: tuple[Kind, ...] = ("cpu", "gpu", "npu")
@@ -140,6 +141,10 @@ class Memory(ABC):
         """`download` for each, which a space may do in one wait."""
         return [self.download(buffer) for buffer in buffers]
 
+    def shapes(self, buffers: Sequence[Any]) -> list[tuple[int, ...]]:
+        """Of what the buffers hold. A space that takes open shapes can usually tell without a download."""
+        return [each.type.sizes if each.type.is_static else self.download(each).shape for each in buffers]
+
     def synchronize(self) -> None:  # noqa: B027 - spaces whose launches block have nothing to wait for
         """Wait for all work launched so far."""
 
@@ -167,6 +172,13 @@ class HostExecutable(ABC):
         writable, C-ordered and share memory with nothing. A sequence is a list; an absent optional is `None`.
         """
 
+    def appending(self, caches: Sequence[Cache]) -> HostExecutable | None:
+        """The same work, but appending to all of these caches in place, if the engine can.
+
+        Each of their inputs and outputs is then a `GrowingArray`.
+        """
+        return None
+
     def remember(self, store: Store, key: str) -> None:  # noqa: B027 - most engines have nothing to keep
         """Keep whatever makes a later compile with `Effort(store=store, key=key)` faster."""
 
@@ -181,6 +193,14 @@ class DeviceExecutable(ABC):
         Input buffers may repeat and are never changed; each output buffer is distinct from all others.
         Different launches of one executable may be called from different threads.
         """
+
+    def appending(self, caches: Sequence[Cache]) -> DeviceExecutable | None:
+        """The same work, but appending to all of these caches in place, if the engine can.
+
+        Each of their output buffers then shares the input's memory, and the input keeps its own length. Such
+        buffers are only downloaded, or given to an appending executable of the same memory space.
+        """
+        return None
 
     def remember(self, store: Store, key: str) -> None:  # noqa: B027 - most engines have nothing to keep
         """Keep whatever makes a later compile with `Effort(store=store, key=key)` faster."""

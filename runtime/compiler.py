@@ -25,6 +25,7 @@ from trivium.runtime.exhaustion import out_of_memory
 from trivium.runtime.plans import skeleton
 from trivium.runtime.program import Program
 from trivium.runtime.specialised import SpecialisedModel
+from trivium.runtime.state import Phase
 
 
 class CompileFailure(UnsupportedError):
@@ -42,10 +43,10 @@ class CompileFailure(UnsupportedError):
 class Compiler:
     """Programs that are alive at the same time share the subgraphs that they have in common."""
 
-    def __init__(self, store: Store, homes: Sequence[Device] = ()) -> None:
+    def __init__(self, store: Store, homes: Sequence[Device] = (), phase: Phase | None = None) -> None:
         """`homes` own the memory spaces where resident inputs and outputs live."""
-        self._store, self._homes = store, homes
-        self._compiled: weakref.WeakValueDictionary[object, Executable] = weakref.WeakValueDictionary()
+        self._store, self._homes, self._phase = store, homes, phase
+        self._compiled = phase.executables if phase else weakref.WeakValueDictionary[object, Executable]()
         self.retry_at = math.inf
         """The earliest `time.time()` at which a compile that failed here may be worth another try."""
 
@@ -67,6 +68,11 @@ class Compiler:
         owners = {device.space: device for device in self._devices(plan) if device.space in spaces - {HOST}}
         try:
             memories = {space: registry.provider_of(d).memory(d) for space, d in owners.items()}
+            if specialised.source.carried:
+                from trivium.runtime.stateful import StatefulProgram
+
+                handover = self._phase.handover if self._phase else {}
+                return StatefulProgram(specialised, plan, executables, memories, handover)
             return Program(specialised.model, plan, executables, memories, specialised.residence)
         except DeviceError as error:
             culprit = next((each for each in plan.subgraphs if each.device.space != HOST), None)
@@ -78,7 +84,7 @@ class Compiler:
         self, model: Model, subgraph: Subgraph, seconds: float, *, keep: bool = False
     ) -> Executable:
         device, settings = subgraph.device, subgraph.settings
-        identity = model, device, settings, subgraph.operations, subgraph.outputs
+        identity = self._identity(model, subgraph)
         if (executable := self._compiled.get(identity)) is not None:
             return executable
         check_unchanged(model)
@@ -106,6 +112,16 @@ class Compiler:
         """Let each engine store what would make the next process's compile of this program faster."""
         for subgraph, executable in zip(program.plan.subgraphs, program.executables, strict=True):
             executable.remember(self._store, fingerprint(piece_of(program.model, subgraph)))
+
+    def adopt(self, program: Program) -> None:
+        """Use the program's subgraphs wherever a plan has the same ones."""
+        for subgraph, executable in zip(program.plan.subgraphs, program.executables, strict=True):
+            self._compiled.setdefault(self._identity(program.model, subgraph), executable)
+
+    def _identity(self, model: Model, subgraph: Subgraph) -> object:
+        # Phases have models of their own, so only the content tells that two subgraphs are alike.
+        content = fingerprint(piece_of(model, subgraph)) if self._phase else model
+        return content, subgraph.device, subgraph.settings, subgraph.operations, subgraph.outputs
 
     def _devices(self, plan: Plan) -> list[Device]:
         return list(dict.fromkeys((*self._homes, *(subgraph.device for subgraph in plan.subgraphs))))

@@ -52,6 +52,7 @@ def skeleton(
         launch={device.id: 0.0 for device in devices},
         links={pair: free for space in spaces for pair in ((HOST, space), (space, HOST))},
         uncuttable=specialised.uncuttable,
+        state={each: sized.get(each.input, model.types[each.input]).nbytes for each in specialised.movable},
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from trivium.graph.errors import DataError
-from trivium.graph.model import Model, Operation
+from trivium.graph.model import Carried, Model, Operation
 from trivium.graph.passes import rewrite
 from trivium.graph.passes.extract import extract
 from trivium.graph.passes.fold import fold
@@ -57,6 +57,22 @@ class SpecialisedModel:
             for name in self.model.producers
             if types[name].dtype is None and types[name].container is None
         )
+
+    @cached_property
+    def movable(self) -> list[Carried]:
+        """The state that a device could hold: a tensor that one buffer fits before and after each step."""
+        model = self.model
+
+        def is_movable(carried: Carried) -> bool:
+            if carried.input not in model.readers or carried.input in model.outputs:
+                return False
+            if carried.output is None:
+                return True
+            before, after = model.types[carried.input], model.types[carried.output]
+            is_alike = before == after or not (before.is_static or after.is_static)
+            return is_alike and carried.output in model.producers
+
+        return list(filter(is_movable, self.source.carried))
 
     def takes(self, feed: Mapping[str, Any]) -> bool:
         """Whether these inputs, which suit the loaded model, suit this form of it."""

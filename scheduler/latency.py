@@ -130,7 +130,8 @@ class LatencyTuning:
     def _keep_sample(self, signature: Signature, inputs: Sequence[Any], seconds: float) -> None:
         """The latest request with new shapes, unless those come so often that copying would slow them."""
         self._copyable += _CHEAP_BYTES_A_SECOND * seconds
-        if self._sample is None or (self._sample[0] != signature and self._copyable > 0):
+        is_cheap = self._copyable > 0 and not self._tuner.source.carried
+        if self._sample is None or (self._sample[0] != signature and is_cheap):
             self._copyable -= _COPY_OVERHEAD + sum(
                 each.nbytes for each in inputs if isinstance(each, np.ndarray)
             )

@@ -15,6 +15,7 @@ from typing import Any
 from trivium.graph.errors import DeviceError, TriviumError, UnsupportedError
 from trivium.partitioner.plan import Subgraph
 from trivium.runtime.frame import Frame, StepFailure, StepRefusal
+from trivium.runtime.state import fetch
 from trivium.scheduler.checks import LiveChecks
 from trivium.scheduler.statistics import Ledger
 from trivium.scheduler.traffic import TRAFFIC
@@ -122,7 +123,7 @@ class Route:
         self._detours.clear()
 
     def _without(self, devices: frozenset[str], inputs: Sequence[Any]) -> TrustedPlan:
-        feed = dict(zip(self._tuner.source.inputs, inputs, strict=True))
+        feed = dict(zip(self._tuner.source.inputs, fetch(inputs), strict=True))
         return self._tuner.plan(Workload([feed], self.preferred.specialised.fixed, avoid=devices), Budget(0))
 
     # During a request

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from trivium.graph.errors import DataError
+from trivium.runtime.state import fetch
 from trivium.scheduler.bucketing import Bucketing
 from trivium.scheduler.buckets import Bucket, Buckets
 from trivium.scheduler.latency import LatencyTuning
@@ -71,7 +72,7 @@ class Router:
         if route := table.latest and table.find(table.signature(inputs)):
             return route
         with self._later() as budget:
-            return self._loader.route_for(inputs, budget)
+            return self._loader.route_for(fetch(inputs), budget)
 
     def warn(self, route: Route, cause: str | None) -> None:
         """Say, once for the graph, why `prefer` is not honoured."""
@@ -85,7 +86,7 @@ class Router:
     def _bucket_for(self, signature: Signature, inputs: Sequence[Any]) -> Bucket | None:
         if self._bucketing.is_awaited and self._buckets.find(signature) is None:
             with self._later() as budget:
-                self._bucketing.prepare(signature, inputs, budget)
+                self._bucketing.prepare(signature, fetch(inputs), budget)
         return self._buckets.find(signature)
 
     def _run_in(self, bucket: Bucket, inputs: Sequence[Any]) -> list[Any] | None:
@@ -95,7 +96,7 @@ class Router:
             table.latest = bucket.open_route
             return bucket.open_route.run(inputs)
         assert bucket.point is not None
-        feed = table.feed(inputs)
+        feed = table.feed(fetch(inputs))
         if (padded := self._buckets.padded(bucket.point, feed)) is None:
             return None
         try:

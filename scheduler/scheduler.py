@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+import weakref
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
 from trivium.graph.errors import DataError
-from trivium.providers.interface import Kind
+from trivium.providers.interface import HOST, Kind
 from trivium.runtime.frame import Span
 from trivium.scheduler.bucketing import Bucketing
 from trivium.scheduler.buckets import Buckets
@@ -20,7 +21,7 @@ from trivium.scheduler.latency import LatencyTuning
 from trivium.scheduler.loading import Loader
 from trivium.scheduler.residency import Binding, Homes
 from trivium.scheduler.router import BudgetMaker, Router
-from trivium.scheduler.statistics import Statistics
+from trivium.scheduler.statistics import Ledger, Statistics
 from trivium.scheduler.table import PlanTable
 from trivium.tuner.budget import Budget
 from trivium.tuner.reasons import Origin
@@ -31,7 +32,10 @@ from trivium.tuner.tuner import Tuner
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
+    from trivium.graph.state.stepping import Stepping
     from trivium.partitioner.plan_file import SavedPlan
+    from trivium.runtime.state import Home
+    from trivium.scheduler.streams import Phases, Steps
     from trivium.scheduler.throughput import Throughput, ThroughputReport
 
 T = TypeVar("T")
@@ -42,10 +46,17 @@ _MOST_BINDINGS = 8
 class Scheduler:
     """Inputs and outputs go by position, in the model's order. The inputs have been checked."""
 
-    def __init__(self, tuner: Tuner, samples: Sequence[Feed], budget: Budget, later: BudgetMaker) -> None:
+    def __init__(
+        self,
+        tuner: Tuner,
+        samples: Sequence[Feed],
+        budget: Budget,
+        later: BudgetMaker,
+        ledger: Ledger | None = None,
+    ) -> None:
         """`budget` is for tuning now, and `later` for any that a caller has to wait for afterwards."""
         self.tuner, self.model, self._later = tuner, tuner.source, later
-        self._table = PlanTable(tuner)
+        self._table = PlanTable(tuner, ledger or Ledger())
         self._loader = Loader(self._table)
         self._latency = LatencyTuning(self._table, self._loader)
         self._buckets = Buckets(self._table)
@@ -53,6 +64,10 @@ class Scheduler:
         self._router = Router(self._table, self._loader, self._latency, self._buckets, self._bucketing, later)
         self._throughput: Throughput | None = None
         self._bindings: OrderedDict[Hashable, Binding] = OrderedDict()
+        self._is_closed = False
+        self._streams: dict[Stepping, Phases[Scheduler]] = {}
+        self._stepped: Scheduler | None = None
+        """The scheduler of the latest request, if that was a step of a stream."""
         self._lock = threading.Lock()
         self._loader.start(samples, budget)
         self._bucketing.start(samples, budget)
@@ -63,9 +78,24 @@ class Scheduler:
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         """Answer one request, on the caller's thread."""
+        self._stepped = None
         if self._throughput is not None:
             self._throughput.latest = None
         return self._router.run(inputs)
+
+    def stream(self, stepping: Stepping) -> Steps:
+        """A stream with no state yet. Its steps count in this scheduler's statistics and reports."""
+        from trivium.scheduler.streams import Phases, Steps
+
+        own = weakref.proxy(self)  # Or else the phases would keep a dropped graph's engines alive.
+        with self._lock:
+            if stepping not in self._streams:
+                self._streams[stepping] = Phases(self.tuner, stepping, lambda tuner: own._phase(tuner))
+        return Steps(self._streams[stepping], self._note_step)
+
+    def state_homes(self) -> Mapping[str, Home]:
+        """Where the plan of the latest step keeps the state."""
+        return getattr(self._table.latest and self._table.latest.active.program, "homes", {})
 
     def submit(
         self, inputs: Sequence[Any], present: Callable[[list[Any]], T], coming: int | None = None
@@ -75,6 +105,7 @@ class Scheduler:
         `present` makes the result from the outputs. A caller that would only wait for it anyway says how
         many more requests it knows to be `coming`.
         """
+        self._stepped = None
         return self._serving().submit(inputs, present, coming)
 
     def submit_call(self, call: Callable[[], T]) -> Future[T]:
@@ -117,6 +148,10 @@ class Scheduler:
         """Take every step of tuning that is under way or due, now."""
         if not self.has_plan:
             raise DataError("the graph has not been tuned yet. Run it once, or compile it with samples=.")
+        for phases in list(self._streams.values()):
+            phases.tune()
+        if self._table.latest is None:
+            return
         with self._later() as budget:
             self._latency.finish(budget)
             self._bucketing.finish(budget)
@@ -131,15 +166,19 @@ class Scheduler:
     @property
     def has_plan(self) -> bool:
         """Whether there is a plan for some inputs. Until then, reports show a provisional one."""
-        return self._table.latest is not None
+        return self._table.latest is not None or any(each.has_plan for each in self._phases())
 
     @property
     def is_tuned(self) -> bool:
         """Whether the plan of the latest request is final."""
+        if self._stepped is not None:
+            return self._stepped.is_tuned
         return self._table.latest is not None and not self._latency.can_better(self._table.latest)
 
     def report(self) -> PlanReport:
         """The plan of the latest request, with the reasons for it."""
+        if self._stepped is not None:
+            return self._stepped.report()
         table = self._table
         if table.latest is not None:
             return table.latest.report()
@@ -154,11 +193,20 @@ class Scheduler:
 
     def notes_on_sizes(self) -> list[str]:
         """The buckets and what forbids padding, if a device that takes only static shapes is in play."""
+        if self._stepped is not None:
+            return [*self._stepped.notes_on_sizes(), *self._stepped._notes_on_state()]
         is_relevant = self.tuner.is_open and (self._buckets.all or self._bucketing.is_prompt)
         return self._buckets.notes() if is_relevant else []
 
     def saved_plan(self) -> SavedPlan:
         """The plan of the latest request or, beside any buckets, the one for whatever they leave."""
+        if self._stepped is not None and self._stepped.model.outputs != self.model.outputs:
+            raise DataError(
+                "the latest plan is for a stream's own form of the model, which the cache keeps but a plan "
+                "file cannot. Call graph.run once, and save that plan."
+            )
+        if self._stepped is not None:
+            return self._stepped.saved_plan()
         buckets, general = self._buckets.saved(), self._table.general
         report = general.preferred.report if buckets and general else self.report()
         return report.saved().with_buckets(buckets)
@@ -169,11 +217,12 @@ class Scheduler:
 
     def kinds(self) -> tuple[Kind, ...]:
         """The kinds of device that served the latest request, or whose replicas might have."""
-        replicated = self._throughput and self._throughput.latest
+        replicated = self._throughput and not self._stepped and self._throughput.latest
         return replicated.kinds if replicated else self.report().plan.kinds
 
     def statistics(self) -> Statistics:
-        searches = [each for each in (self._latency, self._bucketing, self._throughput) if each is not None]
+        kinds = ((each._latency, each._bucketing, each._throughput) for each in (self, *self._phases()))
+        searches = [search for each in kinds for search in each if search is not None]
         tuned = self.is_tuned and not any(each.is_busy for each in searches)
         statistics = self._table.ledger.statistics(sum(each.seconds for each in searches), tuned=tuned)
         return dataclasses.replace(statistics, batches=self._throughput.batches if self._throughput else {})
@@ -185,11 +234,35 @@ class Scheduler:
 
     def close(self) -> None:
         """Fail the requests that have not started, and wait for the others and for any step of tuning."""
+        for each in self._phases():
+            each.close()
+        self._is_closed = True
         self._latency.cancel()
         self._bucketing.cancel()
         self._table.checks.cancel()
         if self._throughput is not None:
             self._throughput.close()
+
+    def _phase(self, tuner: Tuner) -> Scheduler:
+        for route in filter(None, (self._table.general, self._table.latest)):
+            tuner.constraints.compiler().adopt(route.active.program)
+        return Scheduler(tuner, (), Budget(0), self._later, self._table.ledger)
+
+    def _phases(self) -> list[Scheduler]:
+        return [each for phases in list(self._streams.values()) for each in list(phases.schedulers.values())]
+
+    def _note_step(self, scheduler: Scheduler) -> None:
+        if self._is_closed:
+            raise DataError("the stream's graph is closed or destroyed. Compile the model again.")
+        self._stepped = scheduler
+
+    def _notes_on_state(self) -> list[str]:
+        places = Counter((home.space, home.growing_axis is not None) for home in self.state_homes().values())
+        return [
+            f"{count} of the stream's carried tensors stay in the memory of {space.replace(HOST, 'the host')}"
+            + (", and are appended to in place." if in_place else ".")
+            for (space, in_place), count in places.items()
+        ]
 
     def _serving(self) -> Throughput:
         if self._throughput is None:

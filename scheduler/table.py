@@ -22,8 +22,8 @@ Signature = Hashable
 class PlanTable:
     """One general route for whatever the model takes, and a few for fixed shapes, which come first."""
 
-    def __init__(self, tuner: Tuner) -> None:
-        self.tuner, self.ledger = tuner, Ledger()
+    def __init__(self, tuner: Tuner, ledger: Ledger) -> None:
+        self.tuner, self.ledger = tuner, ledger
         self.checks = LiveChecks(tuner, self.ledger)
         self.general: Route | None = None
         self.latest: Route | None = None

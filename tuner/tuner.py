@@ -5,9 +5,11 @@ The search and the partitioner are imported only when they are needed, since a f
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import logging
 import sys
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -21,12 +23,13 @@ from trivium.graph.passes.fold import fold, shape_inputs
 from trivium.partitioner.plan import Plan
 from trivium.profiles.machine import device_key, environment_key
 from trivium.providers import registry
-from trivium.providers.interface import Device, Store
-from trivium.runtime.compiler import CompileFailure
+from trivium.providers.interface import Device, Executable, Store
+from trivium.runtime.compiler import CompileFailure, Compiler
 from trivium.runtime.frame import Residence
 from trivium.runtime.heap import return_memory
 from trivium.runtime.plans import devices_of, groups_of, unpriced
 from trivium.runtime.specialised import Shapes, SpecialisedModel, folded_for, needed_for
+from trivium.runtime.state import Home, Phase
 from trivium.tuner import policy, record, saved
 from trivium.tuner.budget import Budget, Step
 from trivium.tuner.footprint import check_growth
@@ -65,6 +68,7 @@ class Tuner:
         tolerance = tolerance_for(source, inventory.options, options)
         self.constraints = Constraints(inventory.naming(options.pin.values()), options, tolerance, store)
         self._samples: Sequence[Feed] = ()
+        self._executables = weakref.WeakValueDictionary[object, Executable]()
         self.shape_inputs = shape_inputs(self.general)
         """The inputs whose values fix shapes."""
         types = source.types
@@ -76,6 +80,20 @@ class Tuner:
     def is_open(self) -> bool:
         """Whether shapes can differ between calls."""
         return bool(self.open_inputs or self.shape_inputs)
+
+    def for_steps(self, model: Model) -> Tuner:
+        """A tuner for the form of the model that streams run."""
+        tuner = copy.copy(self)
+        tuner.source, tuner._samples = model, ()
+        if model.outputs != self.source.outputs:
+            tuner.general = fold(model)
+        return tuner
+
+    def for_phase(self, name: str, handover: dict[str, Home]) -> Tuner:
+        """A tuner for one kind of step. The arguments are as in `Phase`."""
+        tuner, phase = copy.copy(self), Phase(name, self._executables, handover)
+        tuner.constraints = dataclasses.replace(self.constraints, counterexamples=[], phase=phase)
+        return tuner
 
     # Plans
 
@@ -152,7 +170,8 @@ class Tuner:
         return self.plan(dataclasses.replace(workload, avoid=avoid | suspects), Budget(0))
 
     def recompiled(self, trusted: TrustedPlan) -> TrustedPlan:
-        program = self.constraints.compiler().program(trusted.specialised, trusted.plan)
+        # Not with the phase's compiler, which would give the same executables again.
+        program = Compiler(self.constraints.store).program(trusted.specialised, trusted.plan)
         return dataclasses.replace(trusted, program=program)
 
     def provisional(self) -> PlanReport:
@@ -256,6 +275,8 @@ class Tuner:
             else None
         )
         model = fingerprint(self.source), self.source.session_options
+        if constraints.phase is not None:
+            model = *model, self.source.carried, constraints.phase.name
         return repr((model, machine, asked, fixed, shapes, listed, residence, base))
 
     # Details

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from trivium.providers.interface import Device, Settings, Store
 from trivium.runtime.compiler import Compiler
 from trivium.runtime.specialised import SpecialisedModel
+from trivium.runtime.state import Phase
 from trivium.tuner import policy
 from trivium.tuner.inventory import Inventory
 from trivium.tuner.options import CompileOptions
@@ -72,6 +73,8 @@ class Constraints:
     store: Store
     counterexamples: list[Feed] = field(default_factory=list)
     """Requests that a plan got wrong. Every later plan is checked on them too."""
+    phase: Phase | None = None
+    """Set where the plans are for the steps of streams."""
 
     @property
     def settings(self) -> Settings:
@@ -114,4 +117,4 @@ class Constraints:
         return self.is_tiny(specialised) and self.starts_on_reference
 
     def compiler(self, homes: Sequence[Device] = ()) -> Compiler:
-        return Compiler(self.store, homes)
+        return Compiler(self.store, homes, self.phase)

@@ -19,11 +19,13 @@ from trivium.cluster.runtime import connect, require
 from trivium.cluster.shipping import opened
 from trivium.graph.errors import DataError
 from trivium.graph.model import Model, ValueType
+from trivium.graph.state.stepping import Stepping
 from trivium.inputs import Inputs
 from trivium.providers.interface import KINDS
 from trivium.reports import wording
 from trivium.runtime.exhaustion import out_of_memory
 from trivium.scheduler.ordered import Ordered
+from trivium.streams import Stream
 
 if TYPE_CHECKING:
     from trivium.cluster.fleet import Fleet
@@ -129,7 +131,7 @@ class DistributedGraph:
     def __init__(
         self, source: Model, fleet: Fleet, layout: Replicas | Pipeline, *, overridable: bool
     ) -> None:
-        self._fleet, self._open_layout = fleet, layout
+        self._source, self._fleet, self._open_layout = source, fleet, layout
         self._inputs = Inputs({name: source.types[name] for name in source.inputs})
         self._outputs = {name: source.types[name] for name in source.outputs}
         self._overridable = {
@@ -192,6 +194,17 @@ class DistributedGraph:
             lambda: 2 * self._capacity,  # Results that wait for an earlier one must not starve the workers.
             return_exceptions=return_exceptions,
         )
+
+    def stream(self, carry: Mapping[str, str] | None = None, *, last_position: bool = False) -> Stream:
+        """As `Graph.stream`. Each stage keeps its own state, and a stream on replicas keeps to one of them.
+
+        If a worker is lost, its state is too: steps then raise `DeviceError` until `reset()`.
+        """
+        from trivium.cluster.streams import RemoteSteps
+
+        layout, stepping = self._layout, Stepping.of(self._source, carry, last_position)
+        steps = RemoteSteps(self._fleet, layout.route(), stepping, layout.prepare)
+        return Stream(self._source, layout.folded, stepping, steps)
 
     @property
     def inputs(self) -> dict[str, ValueType]:

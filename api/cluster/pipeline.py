@@ -90,7 +90,7 @@ class Pipeline:
         members: Sequence[Member],
         surveys: Sequence[Survey],
     ) -> None:
-        self._source, self._model, self._options = instance.source, instance.model, options
+        self._source, self.folded, self._options = instance.source, instance.model, options
         self._pieces = cut(instance, surveys)
         self._surveys = [surveys[piece.worker] for piece in self._pieces]
         self._members = [members[piece.worker] for piece in self._pieces]
@@ -122,11 +122,20 @@ class Pipeline:
             await self._check(known)
 
     async def answer(self, feed: Feed) -> dict[str, Any]:
+        await self.prepare(feed)
+        return await self._run(feed)
+
+    async def prepare(self, feed: Feed) -> None:
+        """Check the whole on these inputs, unless it has been checked."""
         if self._verdict is None:
             async with self._checking:
                 if self._verdict is None:
                     await self._check(await self._reference([feed]))
-        return await self._run(feed)
+
+    def route(self) -> list[tuple[Hop, Model]]:
+        """The workers of a new stream, each with its part of the model."""
+        (lane,) = self.dispatcher.lanes
+        return [(hop, piece.model) for hop, piece in zip(lane.hops, self._pieces, strict=True)]
 
     def summary(self) -> list[str]:
         verdict = self._verdict or "not checked yet: the first call's inputs will serve"
@@ -160,7 +169,7 @@ class Pipeline:
 
     async def _run(self, feed: Feed) -> dict[str, Any]:
         # An output may be an input or a constant, which no stage computes.
-        model = self._model
+        model = self.folded
         kept = {name: model.constants.get(name, feed.get(name)) for name in model.outputs}
         return kept | await self.dispatcher.answer(feed)
 
@@ -191,7 +200,7 @@ class Pipeline:
     async def _check(self, known: Sequence[Feed]) -> None:
         """Errors that each stage may have can add up, so their share shrinks until the whole passes."""
         feeds, tolerance = _only(known, self._source.inputs), self._tolerance
-        if any(is_random(operation, self._model) for operation in self._model.operations):
+        if any(is_random(operation, self.folded) for operation in self.folded.operations):
             again = await self._reference(feeds)
             if self._error(again, known) > 0:
                 self._verdict = "only each stage is checked, as its plan says below: the model is random"

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from trivium.cluster.dispatch import Dispatcher
@@ -14,6 +16,7 @@ from trivium.cluster.options import Options
 from trivium.cluster.shipping import SharedModel
 from trivium.cluster.worker import Job
 from trivium.graph.model import Model
+from trivium.graph.passes.fold import fold
 from trivium.reports import wording
 from trivium.tuner.samples import Feed
 
@@ -21,6 +24,7 @@ from trivium.tuner.samples import Feed
 class Replicas:
     def __init__(self, source: Model, options: Options, members: Sequence[Member]) -> None:
         self.dispatcher = Dispatcher([Lane([Hop(member)]) for member in members])
+        self._source, self._turns = source, itertools.count()
         results = tuple(dict.fromkeys(source.outputs))
         self._job = Job(SharedModel.of(source), dataclasses.replace(options, custom_operators=()), results)
 
@@ -35,6 +39,18 @@ class Replicas:
 
     async def answer(self, feed: Feed) -> dict[str, Any]:
         return await self.dispatcher.answer(feed)
+
+    @cached_property
+    def folded(self) -> Model:
+        return fold(self._source)
+
+    async def prepare(self, feed: Feed) -> None:
+        """Nothing is left to check: each replica checks its own plans."""
+
+    def route(self) -> list[tuple[Hop, Model]]:
+        """The worker of a new stream, with its model. The replicas that answer take turns."""
+        lanes = [lane for lane in self.dispatcher.lanes if lane.is_ready] or self.dispatcher.lanes
+        return [(lanes[next(self._turns) % len(lanes)].hops[0], self._source)]
 
     def summary(self) -> list[str]:
         return [

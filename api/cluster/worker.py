@@ -19,6 +19,7 @@ from trivium.cluster.options import Options, hardware_count
 from trivium.cluster.shipping import SharedModel
 from trivium.compiled import Graph, scheduler_of
 from trivium.context import inventory_of
+from trivium.graph.state.stepping import Stepping
 from trivium.profiles.cache import Cache
 from trivium.profiles.measure import device_profile
 from trivium.profiles.profile import DeviceProfile
@@ -27,6 +28,7 @@ from trivium.runtime.compiler import Compiler
 from trivium.runtime.heap import return_memory
 from trivium.scheduler.replicas import Hardware
 from trivium.scheduler.statistics import Statistics
+from trivium.scheduler.streams import Steps
 from trivium.tuner.samples import Feed
 from trivium.tuner.verify.reference import Reference
 
@@ -72,6 +74,7 @@ class Worker:
 
     def __init__(self) -> None:
         self._loaded: tuple[Job, Graph] | None = None
+        self._streams: dict[str, Steps] = {}
         self._takes_turns = True
         self._lock, self._usage = threading.Lock(), Hardware()
 
@@ -92,16 +95,25 @@ class Worker:
     def run(self, given: Feed, *earlier: Mapping[int, Any]) -> tuple[dict[int, Any], tuple[Feed, float]]:
         """The handles of tensors for later stages; and the caller's results, with the time that they took."""
         job, graph = self._current()
-        inputs = dict(given)
-        for parcel in ray.get([handles[job.position] for handles in earlier]):
-            inputs.update(parcel)
-        outputs, seconds = self._compute(graph, inputs)
-        # Ray would route a small return value through the driver. One that is put goes from node to node.
-        handles = {
-            position: ray.put({name: outputs[name] for name in names})
-            for position, names in job.forwards.items()
-        }
-        return handles, ({name: outputs[name] for name in job.results}, seconds)
+        outputs, seconds = self._compute(graph, _gathered(job, given, earlier))
+        return _forwarded(job, outputs), ({name: outputs[name] for name in job.results}, seconds)
+
+    @ray.method(num_returns=2)
+    def step(
+        self, key: str, first: Stepping | None, given: Feed, *earlier: Mapping[int, Any]
+    ) -> tuple[dict[int, Any], Feed]:
+        """As `run`, for the stream with this key. Its first step says what it carries."""
+        job, graph = self._current()
+        if first is not None:
+            self._streams[key] = scheduler_of(graph).stream(first)
+        outputs = self._stream(key).step(_gathered(job, given, earlier))
+        return _forwarded(job, outputs), {name: outputs[name] for name in job.results if name in outputs}
+
+    def state(self, key: str) -> Feed:
+        return self._stream(key).state()
+
+    def forget(self, key: str) -> None:
+        self._streams.pop(key, None)
 
     def status(self, explained: bool, operations: bool) -> Status:
         _, graph = self._current()
@@ -174,3 +186,22 @@ class Worker:
         if self._loaded is None:
             raise Unloaded
         return self._loaded
+
+    def _stream(self, key: str) -> Steps:
+        if key not in self._streams:
+            raise Unloaded
+        return self._streams[key]
+
+
+def _gathered(job: Job, given: Feed, earlier: Sequence[Mapping[int, Any]]) -> Feed:
+    inputs = dict(given)
+    for parcel in ray.get([handles[job.position] for handles in earlier]):
+        inputs.update(parcel)
+    return inputs
+
+
+def _forwarded(job: Job, outputs: Feed) -> dict[int, Any]:
+    """Ray would route a small return value through the driver. One that is put goes from node to node."""
+    return {
+        position: ray.put({name: outputs[name] for name in names}) for position, names in job.forwards.items()
+    }

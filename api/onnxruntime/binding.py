@@ -9,18 +9,24 @@ from typing import Any
 
 import numpy as np
 
+from trivium.compiled import Graph
 from trivium.graph.errors import DataError, UnsupportedError
 from trivium.graph.onnx.types import DTYPES, element_type
+from trivium.onnxruntime.sharing import SharedCaches
 from trivium.providers.onnxruntime import engine
 
 
 class IOBinding:
-    """Bound inputs are read at each run, and bound outputs are filled by a copy."""
+    """Bound inputs are read at each run, and bound outputs are filled by a copy.
+
+    A cache whose past and present are bound to one buffer is appended to in place.
+    """
 
     def __init__(self) -> None:
         self._inputs: dict[str, Any] = {}
         self._targets: dict[str, np.ndarray | None] = {}
         self._results: list[Any] | None = None
+        self._shared: tuple[object, SharedCaches] | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         self._inputs[name] = arr_on_cpu
@@ -76,10 +82,26 @@ class IOBinding:
 
     synchronize_outputs = synchronize_inputs
 
-    def _run(self, run: Callable[[list[str], dict[str, Any]], list[Any]]) -> None:
+    def _sharing(self, graph: Graph) -> SharedCaches | None:
+        """What runs the binding if any output is bound to an input's memory."""
+        targets = {name: each for name, each in self._targets.items() if each is not None and each.size}
+        inputs = {_place(value): name for name, value in self._inputs.items()} if targets else {}
+        places = {name: place for name, each in targets.items() if (place := _place(each)) in inputs}
+        if not places or not graph.outputs.keys() >= self._targets.keys():
+            return None
+        pairs = {name: inputs[place] for name, place in places.items()}
+        if self._shared is None or self._shared[0] != (graph, pairs, places):
+            self._shared = (graph, pairs, places), SharedCaches(graph, pairs, targets)
+        return self._shared[1]
+
+    def _run(self, run: Callable[[list[str], dict[str, Any]], list[Any]], graph: Graph | None) -> None:
+        """With a `graph`, caches may be run on that, in place."""
         if not self._targets:
             raise DataError("no output is bound. Call bind_output(name) first.")
-        results = run(list(self._targets), self._inputs)
+        if sharing := graph and self._sharing(graph):
+            results = list(map(sharing.run(self._inputs).__getitem__, self._targets))
+        else:
+            results = run(list(self._targets), self._inputs)
         for index, (name, target) in enumerate(self._targets.items()):
             if target is not None:
                 result = results[index]
@@ -88,7 +110,8 @@ class IOBinding:
                         f"output {name!r} is {result.dtype}{list(result.shape)}, but the buffer bound to it "
                         f"is {target.dtype}{list(target.shape)}. Bind one that matches, or none."
                     )
-                target[...] = result
+                if _place(result) != _place(target):
+                    target[...] = result
                 results[index] = target
         self._results = results
 
@@ -103,6 +126,14 @@ def ort_value(output: Any) -> Any:
     if not isinstance(output, np.ndarray) or output.dtype == object:
         raise UnsupportedError("only tensors of numbers can be returned as OrtValues. Use session.run().")
     return engine.load().OrtValue.ortvalue_from_numpy_with_onnx_type(output, element_type(output.dtype))
+
+
+def _place(value: Any) -> tuple[int, tuple[int, ...]] | None:
+    """The address and shape of a tensor's memory."""
+    if isinstance(value, np.ndarray):
+        return (value.ctypes.data, value.shape) if value.flags.c_contiguous else None
+    is_tensor = type(value).__name__ == "OrtValue" and value.is_tensor()
+    return (value.data_ptr(), tuple(value.shape())) if is_tensor else None
 
 
 def _view(

@@ -117,7 +117,8 @@ class InferenceSession:
         return IOBinding()
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
-        iobinding._run(lambda names, feed: self.run(names, feed, run_options))
+        graph = self.graph if run_options is None else None
+        iobinding._run(lambda names, feed: self.run(names, feed, run_options), graph)
 
     def get_inputs(self) -> list[NodeArg]:
         return describe_values(self._source, self._source.inputs)

@@ -317,11 +317,40 @@ def _group_query_attention(node: Node, assume: Assumptions) -> list[Shape]:
     # The cache is either grown to the total length, or already has room for it.
     (total,) = node.parameter(6)
     if node.has(3):
-        assume.equal(node.shape(3)[0], batch)
-        assume.equal(node.shape(3)[3], width)
-        total = maximum(total, node.shape(3)[2])
+        total = maximum(total, _cached(node, 3, (batch, shared, length, width), width, assume))
     cache = (batch, shared, total, width)
     return [(batch, length, heads * width), cache, cache, (batch, heads, length, total)]
+
+
+def _attention(node: Node, assume: Assumptions) -> list[Shape]:
+    """ONNX's `Attention`, and onnxruntime's `MultiHeadAttention` with separate inputs."""
+    is_standard = node.kind == "Attention"
+    names = ("q_num_heads", "kv_num_heads", "kv_num_heads") if is_standard else ("num_heads",) * 3
+    if not (node.has(1) and node.has(2)) or any(len(node.shape(at)) not in (3, 4) for at in range(3)):
+        raise Inexpressible("packs its queries, keys and values")
+    (batch, heads, length, _), keys, values = (
+        shape if len(shape) == 4 else (shape[0], count, shape[1], shape[2] // count)
+        for shape, count in ((node.shape(at), node.attribute(name) or 1) for at, name in enumerate(names))
+    )
+    batch = assume.equal(assume.equal(batch, keys[0]), values[0])
+    total, past = assume.equal(keys[2], values[2]), 4 if is_standard else 6
+    if node.has(past):
+        total += _cached(node, past, keys, values[3], assume)
+    joined = len(node.shape(0)) == 3
+    return [
+        (batch, length, heads * values[3]) if joined else (batch, heads, length, values[3]),
+        (batch, keys[1], total, keys[3]),
+        (batch, values[1], total, values[3]),
+        (batch, heads, length, total),
+    ]
+
+
+def _cached(node: Node, position: int, keys: Shape, value_width: Size, assume: Assumptions) -> Size:
+    """How many positions the past keys have, and the past values after them. `keys` are the new ones."""
+    for at, width in ((position, keys[3]), (position + 1, value_width)):
+        for axis, size in ((0, keys[0]), (1, keys[1]), (3, width)):
+            assume.equal(node.shape(at)[axis], size)
+    return assume.equal(node.shape(position)[2], node.shape(position + 1)[2])
 
 
 def _chosen_by_values(node: Node, assume: Assumptions) -> list[Shape]:
@@ -357,6 +386,7 @@ RULES: dict[str, _Rule] = table(
         "ConvTranspose": _transposed_convolution,
         "Resize Upsample": _resize,
         "DepthToSpace SpaceToDepth": _blocks,
+        "Attention ms.MultiHeadAttention": _attention,
         "ms.GroupQueryAttention": _group_query_attention,
         "Compress NonMaxSuppression NonZero Unique ms.Unique": _chosen_by_values,
         "If Loop Scan": _control_flow,

@@ -13,6 +13,7 @@ import numpy as np
 
 from trivium.graph.errors import DataError, DeviceError
 from trivium.graph.model import ValueType
+from trivium.graph.state.caches import Cache
 from trivium.providers.interface import (
     HOST,
     Device,
@@ -181,6 +182,11 @@ class _Memory(Memory):
         fetched = iter(absent[0].fetch("download", absent) if absent else ())
         return [next(fetched) if array is None else array for array in arrays]
 
+    def shapes(self, buffers: Sequence[Any]) -> list[tuple[int, ...]]:
+        if all(each.type.is_static for each in buffers):
+            return super().shapes(buffers)
+        return list(map(tuple, buffers[0].call("shapes", buffers=buffers[0].handles_of(buffers))))
+
     def synchronize(self) -> None:
         child = _children.get(_key(self._device))
         if child is not None and child.holds_anything:
@@ -191,6 +197,10 @@ class _DeviceExecutable(_Remote, DeviceExecutable):
     def bind(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Launch:
         handle = self.call("bind", inputs=self.handles_of(inputs), outputs=self.handles_of(outputs))
         return _Launch(self.child, handle, outputs)
+
+    def appending(self, caches: Sequence[Cache]) -> DeviceExecutable | None:
+        handle = self.call("appending", caches=[(each.input, each.output, each.axis) for each in caches])
+        return None if handle is None else _DeviceExecutable(self.child, handle)
 
 
 class _Launch(_Remote, Launch):

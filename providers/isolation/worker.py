@@ -22,6 +22,7 @@ import psutil
 
 from trivium.graph.errors import DeviceError, TriviumError
 from trivium.graph.model import Model
+from trivium.graph.state.caches import Cache
 from trivium.providers import registry
 from trivium.providers.interface import Device, Effort, HostExecutable, Launch, Memory, Provider, Settings
 from trivium.providers.isolation import channel, trials
@@ -231,6 +232,14 @@ class _Calls:
     def synchronize(self, message: Message) -> None:
         provider, device = self._open(message)
         provider.memory(device).synchronize()
+
+    def shapes(self, message: Message) -> list[tuple[int, ...]]:
+        sources: list[_Buffer] = [self._objects[handle] for handle in message.arguments["buffers"]]
+        return sources[0].memory.shapes([each.buffer for each in sources])
+
+    def appending(self, message: Message) -> int | None:
+        executable = self._object(message).appending([Cache(*each) for each in message.arguments["caches"]])
+        return None if executable is None else self._keep(executable)
 
     def bind(self, message: Message) -> int:
         inputs, outputs = (

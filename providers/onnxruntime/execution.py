@@ -13,6 +13,7 @@ import onnx.helper
 import onnx.numpy_helper
 
 from trivium.graph.model import Model, Operation, ValueType
+from trivium.graph.state.caches import GROUP_QUERY, Cache
 from trivium.providers.forks import in_engine
 from trivium.providers.handover import stored_bytes
 from trivium.providers.interface import Device, HostExecutable, Settings
@@ -77,6 +78,14 @@ class _Executable(HostExecutable):
         self._run = getattr(session, "_sess", session).run
         self._inputs = model.inputs
         self._outputs = list(model.outputs)
+        self._model = model if any(each.op_type == GROUP_QUERY[1] for each in model.operations) else None
+
+    def appending(self, caches: Sequence[Cache]) -> HostExecutable | None:
+        from trivium.providers.onnxruntime.appending import appending
+
+        if self._model is None or self._device != engine.CPU:
+            return None
+        return appending(self._device, self._model, self._session, caches)
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         try:

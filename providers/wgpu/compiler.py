@@ -14,7 +14,7 @@ from trivium.graph.errors import DataError, UnsupportedError
 from trivium.graph.model import Model
 from trivium.providers.interface import Effort, Settings
 from trivium.providers.wgpu.capabilities import Capabilities
-from trivium.providers.wgpu.executable import StaticExecutable, WgpuExecutable
+from trivium.providers.wgpu.executable import OpenExecutable, StaticExecutable, WgpuExecutable
 from trivium.providers.wgpu.fusion import fuse
 from trivium.providers.wgpu.generation import Generator
 from trivium.providers.wgpu.gpu import Gpu
@@ -41,11 +41,10 @@ def compile_model(gpu: Gpu, model: Model, settings: Settings, effort: Effort) ->
         capabilities = replace(capabilities, software=options["family"] == "software")
     capabilities = replace(capabilities, float16=capabilities.float16 and settings.precision == "f16")
     load = partial(_load, gpu, capabilities, options, Arena(gpu))
-    inputs, outputs = ([model.types[name] for name in names] for names in (model.inputs, model.outputs))
     if has_open_inputs(model):
         # Variants are timed only for fixed shapes: no one timing holds for a range of them.
-        return WgpuExecutable(gpu, inputs, outputs, OpenShapes(model, partial(load, None)))
-    return StaticExecutable(gpu, inputs, outputs, load(effort, Values(model)).sized(Numbers()))
+        return OpenExecutable(gpu, model, partial(OpenShapes, model, partial(load, None)))
+    return StaticExecutable(gpu, model, load(effort, Values(model)).sized(Numbers()))
 
 
 def _load(

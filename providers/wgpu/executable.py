@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import wgpu
 
 from trivium.graph.errors import DataError, UnsupportedError
-from trivium.graph.model import ValueType
+from trivium.graph.model import Model, ValueType
+from trivium.graph.state.caches import Cache
 from trivium.providers.interface import DeviceExecutable, Launch
 from trivium.providers.wgpu import native
 from trivium.providers.wgpu.gpu import Dispatch, Gpu, encode
@@ -25,14 +27,14 @@ class WgpuExecutable(DeviceExecutable):
     """Launches share the intermediates. That is safe, since each holds the device while it submits."""
 
     def __init__(
-        self,
-        gpu: Gpu,
-        input_types: Sequence[ValueType],
-        output_types: Sequence[ValueType],
-        sized: Callable[[Shapes], Sized],
+        self, gpu: Gpu, model: Model, sized: Callable[[Shapes], Sized], caches: Sequence[Cache] = ()
     ) -> None:
         self.gpu, self.sized = gpu, sized
-        self.types = (tuple(input_types), tuple(output_types))
+        self.types = [[model.types[name] for name in names] for names in (model.inputs, model.outputs)]
+        self.appended = {
+            model.outputs.index(each.output): (model.inputs.index(each.input), each.axis) for each in caches
+        }
+        """For each output that is appended to in place: the input that it extends, and along which axis."""
 
     def bind(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> WgpuLaunch:
         buffers = [memory_of(self.gpu).own(buffer) for buffer in (*inputs, *outputs)]
@@ -40,19 +42,32 @@ class WgpuExecutable(DeviceExecutable):
             if len(given) != len(expected) or not all(map(_suits, given, expected)):
                 found, wanted = ", ".join(str(each.type) for each in given), ", ".join(map(str, expected))
                 raise DataError(f"the {role} tensors are ({found}); the graph expects ({wanted}).")
-        handles = [buffer.handle for buffer in buffers]
-        if any(handles.count(buffer.handle) > 1 for buffer in outputs):
+        uses = Counter(buffer.handle for buffer in buffers)
+        if any(uses[buffer.handle] > 1 for at, buffer in enumerate(outputs) if at not in self.appended):
             raise DataError("an output's buffer is also an input or another output. Give each its own.")
         return WgpuLaunch(self, inputs, outputs)
+
+
+class OpenExecutable(WgpuExecutable):
+    """A subgraph with open dimensions, whose kernels are compiled as requests need them."""
+
+    def __init__(
+        self, gpu: Gpu, model: Model, sizing: Callable[[Sequence[Cache]], Callable[[Shapes], Sized]]
+    ) -> None:
+        super().__init__(gpu, model, sizing(()))
+        self._model, self._sizing = model, sizing
+
+    def appending(self, caches: Sequence[Cache]) -> WgpuExecutable | None:
+        if any(self._model.types[each.input].is_static for each in caches):
+            return None
+        return WgpuExecutable(self.gpu, self._model, self._sizing(caches), caches)
 
 
 class StaticExecutable(WgpuExecutable):
     """A subgraph whose shapes are all fixed."""
 
-    def __init__(
-        self, gpu: Gpu, input_types: Sequence[ValueType], output_types: Sequence[ValueType], sized: Sized
-    ) -> None:
-        super().__init__(gpu, input_types, output_types, lambda _: sized)
+    def __init__(self, gpu: Gpu, model: Model, sized: Sized) -> None:
+        super().__init__(gpu, model, lambda _: sized)
         kernels = [sized.loaded.kernels[number] for submit in sized.submits for number, _, _ in submit]
         self.kernel_names = tuple(kernel.name for kernel in kernels)
         self.operations = tuple(kernel.operation for kernel in kernels)
@@ -62,7 +77,7 @@ class StaticExecutable(WgpuExecutable):
         with gpu.using("running a subgraph"):
             gpu.submit(partial(encode, dispatches=samples))
         memory_of(gpu).reserve_staging(
-            [*(type.nbytes for type in output_types), 4 * len(sized.loaded.errors)]
+            [*(type.nbytes for type in self.types[1]), 4 * len(sized.loaded.errors)]
         )
         memory_of(gpu).synchronize()
         self.arena_bytes, self.live_bytes = sized.loaded.arena_bytes, sized.loaded.live_bytes
@@ -79,6 +94,7 @@ class WgpuLaunch(Launch):
     ) -> None:
         self._gpu, self._sized_for = executable.gpu, executable.sized
         self._inputs, self._outputs = tuple(inputs), tuple(outputs)
+        self._appended = executable.appended
         self._is_open = not isinstance(executable, StaticExecutable)
         self._sized: Sized | None = None
         self._bound_for: object = None
@@ -126,8 +142,12 @@ class WgpuLaunch(Launch):
         """Make the dispatches for a request's shapes, and say whether they are those of the last call."""
         loaded, buffers = sized.loaded, [*self._inputs, *self._outputs]
         loaded.prepare(sized)
-        for buffer, shape in zip(self._outputs, sized.output_shapes, strict=True):
-            buffer.resize(shape)
+        for at, (buffer, shape) in enumerate(zip(self._outputs, sized.output_shapes, strict=True)):
+            if at in self._appended:
+                past, axis = self._appended[at]
+                memory_of(self._gpu).extend(self._inputs[past], buffer, axis, shape)
+            else:
+                buffer.resize(shape)
         bound_for = (loaded, loaded.version, [buffer.handle for buffer in buffers])
         if bound_for == self._bound_for and sized is self._sized:
             return True

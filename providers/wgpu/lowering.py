@@ -12,6 +12,7 @@ from trivium.providers.wgpu import custom, operators
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import fuse
 from trivium.providers.wgpu.generation import Generator
+from trivium.providers.wgpu.ir.caches import Past, Present
 from trivium.providers.wgpu.ir.node import UINT32, Refusal, building, ravel
 from trivium.providers.wgpu.ir.tensor import (
     Computed,
@@ -51,6 +52,8 @@ def lower(values: Values, capabilities: Capabilities) -> Network:
         tensors = {name: _given(name, values, capabilities) for name in model.inputs}
     except Refusal as refusal:
         raise UnsupportedError(f"wgpu cannot take an input: {refusal}. Allow another device.") from None
+    for cache in values.caches:
+        tensors[cache.input] = Past(tensors[cache.input].shape, tensors[cache.input].dtype, cache.axis)
     for operation in model.operations:
         try:
             _lower_operation(operation, values, tensors, target)
@@ -59,12 +62,27 @@ def lower(values: Values, capabilities: Capabilities) -> Network:
                 f"wgpu cannot run {operation.name} ({operation.op_type}): {refusal}. Allow another device."
             ) from None
     results = [tensors.get(name) or _given(name, values, capabilities) for name in model.outputs]
+    for cache in values.caches:
+        at = model.outputs.index(cache.output)
+        results[at] = _in_place(tensors[cache.input], results[at])
     return Network(
         tuple(tensors[name] for name in model.inputs),
         (*_distinct(results), *_flags(target)),
         tuple(result.shape for result in results),
         tuple(message for _, message in target.checks.values()),
     )
+
+
+def _in_place(past: Tensor, result: Tensor) -> Tensor:
+    """Folding removes a concatenation with an empty cache, and what is left must still get its layout."""
+    assert isinstance(past, Past)
+    if isinstance(result, Present):
+        return result
+    if past.size:
+        raise UnsupportedError(
+            "wgpu cannot append to a cache in a step of these sizes. Allow another device."
+        )
+    return past.written(result.shape[past.axis], (result.shape, lambda i: (i, result[i])))
 
 
 def _flags(target: Target) -> tuple[Tensor, ...]:
@@ -175,7 +193,7 @@ def _distinct(results: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """For each result, a tensor of its own with the same bytes: what it merely reshapes, or else a copy."""
     outputs: dict[Tensor, None] = {}
     for result in results:
-        tensor = _reshaped(result)
+        tensor = result.stored if isinstance(result, Present) else _reshaped(result)
         if (
             tensor in outputs
             or isinstance(tensor, Source | Constant | Measured)

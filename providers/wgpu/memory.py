@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -13,10 +14,12 @@ import wgpu
 
 from trivium.graph.errors import DataError
 from trivium.graph.model import ValueType
+from trivium.providers.growing import room_for
 from trivium.providers.interface import Memory
 from trivium.providers.refusal import RefusedValuesError
 from trivium.providers.wgpu import native
 from trivium.providers.wgpu.gpu import Gpu, padded
+from trivium.providers.wgpu.ir.caches import outermost
 from trivium.providers.wgpu.ir.tensor import Constant
 
 _Usage = wgpu.BufferUsage
@@ -40,8 +43,15 @@ class WgpuBuffer:
         """The bytes that kernels bind."""
         self.shared = shared
         """Whether the caller holds the handle too, and so may have destroyed or mapped it."""
+        self.outer_axis = 0
+        """The axis that lies outermost: for a cache that is appended to in place, the one that grows."""
         self.checks: Checks = {}
         """Those of the launches that its values came from. A download raises the errors that they flag."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        assert self.type.dtype is not None
+        return self.type.dtype
 
     @property
     def nbytes(self) -> int:
@@ -147,7 +157,27 @@ class WgpuMemory(Memory):
             buffer.check()
             buffer.resize(array.shape)
             self.write(array, buffer.handle, 0)
-            buffer.checks = {}
+            buffer.checks, buffer.outer_axis = {}, 0
+
+    def extend(self, past: WgpuBuffer, present: WgpuBuffer, axis: int, shape: tuple[int, ...]) -> None:
+        """Make `present` a longer view of the memory of `past`. The caller holds the device."""
+        if past.outer_axis != axis and past.nbytes:
+            self.write(np.moveaxis(self.download(past), axis, 0), past.handle, 0)
+        past.outer_axis = present.outer_axis = axis
+        needed, limit = math.prod(shape) * past.dtype.itemsize, self._gpu.capabilities.binding_bytes
+        if needed > past.size:
+            if needed > limit:
+                raise RefusedValuesError(f"a cache of {needed} bytes exceeds the binding size, {limit}.")
+            position = needed // shape[axis]
+            room = min(position * room_for(shape[axis], past.size // position), limit // 16 * 16)
+            source, target = past.handle, self._gpu.buffer(max(room, needed))
+            if kept := past.nbytes and padded(past.nbytes):
+                self._gpu.submit(lambda encoder: encoder.copy_buffer_to_buffer(source, 0, target, 0, kept))
+            past.handle, past.size = target, target.size
+        present.handle, present.size, present.shape = past.handle, past.size, shape
+
+    def shapes(self, buffers: Sequence[Any]) -> list[tuple[int, ...]]:
+        return [buffer.shape for buffer in buffers]
 
     def weight(self, tensor: Constant) -> Any:
         """The `GPUBuffer` that holds a constant. All that are alive and need the same bytes share it."""
@@ -193,7 +223,8 @@ class WgpuMemory(Memory):
         buffers = [self.own(buffer, "COPY_SRC") for buffer in buffers]
         checks = {flags: errors for buffer in buffers for errors, flags in buffer.checks.items()}
         sources = [*buffers, *checks]
-        arrays = [np.empty(buffer.shape, buffer.type.dtype) for buffer in sources]
+        shapes = (outermost(b.shape, b.outer_axis) if b.outer_axis else b.shape for b in sources)
+        arrays = [np.empty(shape, buffer.dtype) for shape, buffer in zip(shapes, sources, strict=True)]
         reads: list[_Read] = []
         size = 0
         for buffer, array in zip(sources, arrays, strict=True):
@@ -210,7 +241,10 @@ class WgpuMemory(Memory):
         for errors, flags in zip(checks.values(), arrays[len(buffers) :], strict=True):
             if flags.any():
                 raise DataError(errors[flags.argmax()])
-        return arrays[: len(buffers)]
+        return [
+            np.moveaxis(array, 0, buffer.outer_axis).copy() if buffer.outer_axis else array
+            for buffer, array in zip(buffers, arrays, strict=False)
+        ]
 
     def synchronize(self) -> None:
         # Unlike waiting on the queue, a map reports a lost device.

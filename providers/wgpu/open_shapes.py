@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from trivium.graph.errors import UnsupportedError
 from trivium.graph.model import Model
 from trivium.graph.passes.fold import fold
+from trivium.graph.state.caches import Cache
 from trivium.graph.symbolic import Lengths, infer_sizes
 from trivium.graph.symbolic.expressions import Inexpressible
 from trivium.providers.refusal import RefusedValuesError
@@ -28,8 +29,10 @@ _MOST_SHAPES = 64
 class OpenShapes:
     """Call it with the inputs' shapes. One compile serves all requests that meet what it assumed."""
 
-    def __init__(self, model: Model, compile: Callable[[Values], Loaded]) -> None:
-        self._model, self._sizes, self._compile = model, infer_sizes(model), compile
+    def __init__(
+        self, model: Model, compile: Callable[[Values], Loaded], caches: Sequence[Cache] = ()
+    ) -> None:
+        self._model, self._sizes, self._compile, self._caches = model, infer_sizes(model), compile, caches
         if obstacle := next(iter(self._sizes.unknown.values()), None):
             raise UnsupportedError(f"wgpu needs sizes that follow from the inputs' shapes, but {obstacle}.")
         self._compiles: OrderedDict[Assumptions, Loaded] = OrderedDict()
@@ -55,7 +58,7 @@ class OpenShapes:
             except Inexpressible as error:
                 logger.debug("compiling for exact shapes, since an operation %s", error)
         # The request is unusual, as when an open size of 1 is broadcast, or else it is invalid.
-        return self._compile(Values(fold(self._model, shapes=shapes))).sized(Numbers())
+        return self._compile(Values(fold(self._model, shapes=shapes), caches=self._caches)).sized(Numbers())
 
     def _general(self, lengths: Lengths) -> Sized:
         for assumptions in reversed(self._compiles):
@@ -64,7 +67,7 @@ class OpenShapes:
                 return self._compiles[assumptions].sized(numbers)
         logger.debug("compiling for sizes like %s", {str(symbol): n for symbol, n in lengths.items()})
         assumptions = Assumptions(lengths)
-        loaded = self._compile(Values(self._model, self._sizes, assumptions))
+        loaded = self._compile(Values(self._model, self._sizes, assumptions, self._caches))
         self._compiles[assumptions] = loaded
         if len(self._compiles) > _MOST_COMPILES:
             self._compiles.popitem(last=False)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from trivium.graph.model import Model
+from trivium.graph.state.caches import Cache
 from trivium.graph.symbolic import Lengths, Sizes, infer_sizes
 from trivium.providers.wgpu import storage
 from trivium.providers.wgpu.capabilities import Capabilities
@@ -20,11 +21,13 @@ _EXAMPLE_SIZES = (*range(32, 1025, 32), *range(31, 0, -1), *range(33, 300))
 
 @dataclass(frozen=True)
 class Values:
-    """The last two fields are for a model whose inputs have open dimensions."""
+    """`sizes` and `assumptions` are for a model whose inputs have open dimensions."""
 
     model: Model
     sizes: Sizes | None = None
     assumptions: Assumptions | None = None
+    caches: Sequence[Cache] = ()
+    """Those to append to in place."""
 
     @classmethod
     def typical(cls, model: Model) -> Values:

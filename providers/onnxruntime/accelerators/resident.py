@@ -62,6 +62,9 @@ class ValueMemory(Memory):
         with self._turn, self._translating():
             return _to_host(buffer.value, buffer.type)
 
+    def shapes(self, buffers: Sequence[ValueBuffer]) -> list[tuple[int, ...]]:
+        return [tuple(buffer.value.shape()) for buffer in buffers]
+
     def synchronize(self) -> None:
         """A CUDA run returns when it is done. WebGPU's work is only queued, and a read waits behind it."""
         if name_of(self._device) == WEBGPU:

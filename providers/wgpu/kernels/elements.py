@@ -6,9 +6,13 @@ from dataclasses import dataclass
 
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import Stage, count
-from trivium.providers.wgpu.ir.node import Index, assign, substitute
+from trivium.providers.wgpu.ir.node import Index, apply, assign, loads, substitute
+from trivium.providers.wgpu.ir.sizes import at_most
 from trivium.providers.wgpu.kernels.product import extents, locate
 from trivium.providers.wgpu.shader import Kernel, Shader
+
+_SHARED_LOADS = 8
+"""In one term. With fewer, neighbours gain nothing by being computed together."""
 
 
 def split_axes(stage: Stage) -> tuple[list[Index], list[Index]]:
@@ -37,3 +41,37 @@ class Elements:
                 with shader.loops(extents(along)) as inner:
                     stage.store(shader, at | assign(along, inner))
         return [shader.finish()]
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """An invocation takes several results of one long-winded reduction, and loads what they share once."""
+
+    count: int
+    lanes: int
+
+    def build(self, stage: Stage, capabilities: Capabilities) -> list[Kernel]:
+        (node,), (*outer, last) = stage.reductions(), split_axes(stage)[0]
+        (operator, axes), (term, identity) = node.detail, node.arguments
+        shader = Shader(f"reduction for {self.count} neighbours")
+        tiles = -(-last.extent // (self.count * self.lanes))
+        (*position, tile), lane = shader.workgroups([*extents(outer), tiles], self.lanes)
+        numbers = [(tile * self.lanes + lane) * self.count + each for each in range(self.count)]
+        places = [assign((*outer, last), (*position, number)) for number in numbers]
+        totals = [shader.variable(identity) for _ in places]
+        with shader.loop(count(axes), rolled=True) as step:
+            terms = [substitute(term, place | locate(axes, step)) for place in places]
+            shader.vectorize(*terms)
+            for total, own in zip(totals, terms, strict=True):
+                total.set(apply(operator, total.get(), own))
+        for number, place, total in zip(numbers, places, totals, strict=True):
+            with shader.when(number < last.extent):
+                stage.store(shader, {node: total.get(), **place})
+        return [shader.finish()]
+
+    @staticmethod
+    def suits(stage: Stage) -> bool:
+        reductions, (rows, along) = stage.reductions(), split_axes(stage)
+        if len(reductions) != 1 or along or not rows or not at_most(count(reductions[0].detail[1]), 1024):
+            return False
+        return sum(rows[-1] not in each.variables for each in loads(reductions[0])) >= _SHARED_LOADS

@@ -12,7 +12,7 @@ from trivium.providers.wgpu.ir.sizes import assume_near
 from trivium.providers.wgpu.kernels import attention, cooperative, registers, tile_choice
 from trivium.providers.wgpu.kernels.attention import StreamedAttention
 from trivium.providers.wgpu.kernels.cooperative import Cooperative
-from trivium.providers.wgpu.kernels.elements import Elements, split_axes
+from trivium.providers.wgpu.kernels.elements import Elements, Neighbours, split_axes
 from trivium.providers.wgpu.kernels.product import Product, typical
 from trivium.providers.wgpu.kernels.registers import SIMD_LANES, RegisterTiles
 from trivium.providers.wgpu.kernels.tiles import WorkgroupTiles
@@ -51,7 +51,7 @@ def candidates(stage: Stage, capabilities: Capabilities, uses: int = 1) -> list[
     if capabilities.software:
         general: list[Variant] = [_sequential(stage)]
         if product is None:
-            return general
+            return [*(Neighbours(n, SIMD_LANES) for n in (4, 2) if Neighbours.suits(stage)), *general]
         tiled = registers.candidates(product, capabilities, uses)[:6]
         return (
             [*general, *tiled] if typical(stage.axes) * typical(product.depth) < _SMALLEST_TILED else [*tiled]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trivium.providers.wgpu.ir import layers
+from trivium.providers.wgpu.ir.caches import Past
 from trivium.providers.wgpu.ir.node import BOOL, INT32, Refusal, Value, all_of, apply, constant, where
 from trivium.providers.wgpu.ir.sizes import broadcast_shapes
 from trivium.providers.wgpu.ir.tensor import (
@@ -50,6 +51,8 @@ def join_heads(x: Tensor) -> Tensor:
 
 
 def extended(past: Tensor | None, new: Tensor) -> Tensor:
+    if isinstance(past, Past):
+        return past.extended(new)
     return new if past is None or not past.size else concatenate([past, new], 2)
 
 

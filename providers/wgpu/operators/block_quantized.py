@@ -14,7 +14,7 @@ from trivium.providers.wgpu.operators.products import biased
 from trivium.providers.wgpu.operators.words import as_words
 
 _FEW_ROWS = 4
-"""Up to this many rows share no tile, so each term of their sums takes a whole word of weights."""
+"""Up to this many rows share no tile, so each term of their sums takes whole words of weights."""
 
 
 def _field(packed: Value, number: Index, bits: int) -> Value:
@@ -47,24 +47,35 @@ def matmul_n_bits(
     scales, zeros = reshape(scales, (N, scales.size // N)), zeros and reshape(zeros, (N, zeros.size // N))
     rows = real(reshape(x, (x.size // K, K)))
 
-    def product(row: Index, column: Index, at: Index) -> Value:
+    # A software adapter pays for each load, so it takes four words at once. A GPU wants more lanes.
+    run = min(block_size, per_word * (4 if call.target.capabilities.software else 1))
+
+    def step(column: Index, at: Index) -> Value:
+        """The weight, in units of its block's scale."""
         block, zero = at // block_size, 2 ** (bits - 1)
         if zeros and zeros.dtype == np.uint8:
             zero = _field(zeros[column, block // (8 // bits)], block, bits)
         elif zeros:
             zero = zeros[column, block].cast(FLOAT32)
-        code = _field(words[column, at // per_word], at, bits)
-        return rows[row, at] * ((code - zero) * scales[column, block].cast(FLOAT32))
+        return _field(words[column, at // per_word], at, bits) - zero
 
-    def products_of_word(i: Indices, r: Indices) -> Value:
-        places = (r[0] * per_word + each for each in range(per_word))
-        return functools.reduce(operator.add, (where(at < K, product(i[0], i[1], at), 0) for at in places))
+    def scale(column: Index, at: Index) -> Value:
+        return scales[column, at // block_size].cast(FLOAT32)
+
+    def products_of_run(i: Indices, r: Indices) -> Value:
+        places = (r[0] * run + each for each in range(run))
+        terms = (where(at < K, rows[i[0], at] * step(i[1], at), 0) for at in places)
+        # With nothing added, the term would pass for one product, and get the tiled kernels.
+        return functools.reduce(operator.add, terms) * scale(i[1], r[0] * run) + 0
+
+    def product(i: Indices, r: Indices) -> Value:
+        return rows[i[0], r[0]] * (step(i[1], r[0]) * scale(i[1], r[0]))
 
     shape = (rows.shape[0], N)
     if rows.shape[0] <= _FEW_ROWS:
-        sums = reduce(shape, [-(-K // per_word)], "add", 0, products_of_word)
+        sums = reduce(shape, [-(-K // run)], "add", 0, products_of_run)
     else:
-        sums = reduce(shape, [K], "add", 0, lambda i, r: product(i[0], i[1], r[0]))
+        sums = reduce(shape, [K], "add", 0, product)
     return cast(biased(reshape(sums, (*x.shape[:-1], N)), bias), x.dtype)
 
 

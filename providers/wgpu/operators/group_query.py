@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from trivium.providers.wgpu.ir.caches import Past
 from trivium.providers.wgpu.ir.node import Index, Refusal, Value, where
 from trivium.providers.wgpu.ir.tensor import Indices, Tensor, cast, compute, elementwise
 from trivium.providers.wgpu.operators.attention import attend, join_heads, rotate, split_heads
@@ -67,11 +68,16 @@ def group_query_attention(
         queries, keys = (rotate(x, *table, 2 * cos.shape[1], rotary_interleaved) for x in (queries, keys))
 
     def extend(past: Tensor | None, new: Tensor) -> Tensor:
+        def write(i: Indices) -> tuple[Indices, Value]:
+            return replace(i, 2, i[2] if first_prompt else place(i[0], i[2]).as_index(length)), new[i]
+
         def element(i: Indices) -> Value:
             step = i[2].value() - place(i[0], i[2] * 0)
             written = where(step < fresh, new[replace(i, 2, step.as_index(fresh))], 0)
             return written if first_prompt or not past else where(step < 0, past[i], written)
 
+        if isinstance(past, Past):
+            return past.written(length, (new.shape, write))
         return compute(replace(new.shape, 2, length), element)
 
     def penalty(i: Indices) -> Value:

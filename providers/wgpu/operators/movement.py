@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trivium.providers.wgpu.ir import tensor as ir
+from trivium.providers.wgpu.ir.caches import Past
 from trivium.providers.wgpu.ir.node import INT32, Index, Refusal, Value, all_of, apply, constant, where
 from trivium.providers.wgpu.ir.sizes import broadcast_shapes, same
 from trivium.providers.wgpu.ir.tensor import Indices, Measured, Tensor, compute
@@ -71,6 +72,8 @@ def tile(call: Call, x: Tensor, repeats: Known) -> Tensor:
 
 
 def concat(call: Call, *tensors: Tensor, axis: int) -> Tensor:
+    if isinstance(tensors[0], Past):
+        return tensors[0].extended(*tensors[1:])
     filled = [tensor for tensor in tensors if tensor.size] or tensors
     return filled[0] if len(filled) == 1 else ir.concatenate(filled, axis_of(axis, filled[0].rank))
 

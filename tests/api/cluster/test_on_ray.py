@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import trivium
+from tests.decoders import decoder, looped, steps
 from tests.graphs import expected, normal, parse, perceptron
 from trivium import cluster as on_ray
 from trivium.cluster.runtime import private_settings
@@ -308,3 +309,36 @@ def test_serve_merges_requests_and_the_serve_example_runs(nodes, monkeypatch):
     wanted = expected(mobilenet_v2(size=32, width=0.25), {"pixel_values": found["image"]})["logits"]
     assert error(found["logits"], wanted) <= 1e-4
     assert error(np.float32([found["served"]]), wanted) <= 1e-4
+
+
+@pytest.mark.parametrize("layout", ["stages", "replicas"])
+def test_a_stream_keeps_its_caches_on_the_workers_and_never_outlives_one(nodes, layout, monkeypatch):
+    from trivium.cluster.member import Member
+
+    model, sent, submit = decoder("group_query", layers=4), set(), Member.submit
+    feeds = list(steps(model, [5, 1, 1, 1]))
+    wanted, state = looped(model, feeds)
+
+    def watched(self, method, *arguments, **options):
+        if method == "step" and arguments[1] is None:
+            sent.update(arguments[2])
+        return submit(self, method, *arguments, **options)
+
+    monkeypatch.setattr(Member, "submit", watched)
+    with (
+        trivium.distribute(model, **{layout: 2}, **QUICK) as graph,
+        graph.stream(last_position=True) as stream,
+    ):
+        for feed, logits in zip(feeds, wanted, strict=True):
+            assert_close(stream.run(feed), {"logits": logits[:, -1:]})
+        assert_close(stream.state(), state)
+        assert sent == {"input_ids", "attention_mask"}
+
+        psutil.Process(graph.workers[0].pid).kill()
+        for _ in range(2):
+            with pytest.raises(trivium.DeviceError, match=r"reset\(\)"):
+                stream.run(feeds[-1])
+        until(lambda: graph.workers[0].restarts and graph.workers[0].devices)
+        stream.reset()
+        assert_close(stream.run(feeds[0]), {"logits": wanted[0][:, -1:]})
+    until(all_cpus_are_free)
