@@ -4,7 +4,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 SOURCE := api graph partitioner profiles providers runtime scheduler tuner
-BENCHMARKS ?= $(filter-out export genai_peer harness peers suite,$(basename $(notdir $(wildcard benchmarks/*.py))))
+BENCHMARKS ?= $(filter-out export genai_peer harness nncf_peer peers real suite,$(basename $(notdir $(wildcard benchmarks/*.py))))
 LAVAPIPE := $(CURDIR)/$(VENV)/lavapipe
 
 export ORT_DISABLE_TELEMETRY ?= 1

@@ -44,9 +44,9 @@ class Graph:
         self._output_names = source.outputs
         self._overridable = frozenset(source.overridable)
         later = functools.partial(progress.shown, tuner.constraints.options.budget)
-        self._scheduler: Scheduler | None = Scheduler(
-            tuner, [self._feed(each) for each in samples], budget, later
-        )
+        feeds = [self._feed(each) for each in samples]
+        tuner.check_samples(feeds)
+        self._scheduler: Scheduler | None = Scheduler(tuner, feeds, budget, later)
         self._overrides: dict[frozenset[str], Graph] = {}
         self._lock = threading.Lock()
 

@@ -15,8 +15,9 @@ from trivium.graph.custom import CustomOperator
 from trivium.graph.errors import DataError
 from trivium.providers import registry
 from trivium.providers.interface import Device
+from trivium.tuner.goal import Acceptable
 from trivium.tuner.inventory import check_selector
-from trivium.tuner.options import CompileOptions, ContextOptions, PowerPreference
+from trivium.tuner.options import ACCURACY_BUDGET, CompileOptions, ContextOptions, PowerPreference
 
 Samples = Sequence[Mapping[str, Any]] | Mapping[str, Any] | None
 FilePath = str | os.PathLike[str]
@@ -62,10 +63,15 @@ class TuningKeywords(TypedDict, total=False):
     By default 1e-4; 1e-2 for float16 models, the NPU and low power. From 1e-3 up, giving it also lets the
     tuner lower precision.
     """
+    accuracy: Mapping[str, Any] | Acceptable | None
+    """In place of `tolerance`: `{"cosine": 0.99}`, `{"top1": 0.99}` or `{"snr": 30}`, the same by output
+    name, or a function of the outputs and the reference's that says whether they will do. It admits 16 and
+    8 bits, and needs at least 8 real `samples`."""
     pin: Mapping[str, str] | None
     """A device for the operations that match each name, glob or operator type."""
     budget: float | None
-    """Seconds that tuning may take. With 0, estimates decide; the plan is still verified."""
+    """Seconds that tuning may take: 30, or 150 with `accuracy`. With 0, estimates decide; the plan is still
+    verified."""
     background: bool | None
     """Answer at once, and tune as the requests pay for it. By default, only where tuning would otherwise
     fall into the first call."""
@@ -148,6 +154,9 @@ def context_options(keywords: Mapping[str, Any]) -> ContextOptions:
 def compile_options(keywords: Mapping[str, Any]) -> CompileOptions:
     """With the files read. The samples and the custom operators belong to the model, and are left out."""
     values = given(keywords, CompileKeywords)
+    if "accuracy" in values:
+        # A default from the environment gives way.
+        values |= {"tolerance": keywords.get("tolerance"), "budget": values.get("budget", ACCURACY_BUDGET)}
     if "profile" in values:
         from trivium.profiles.profile import Profile
 

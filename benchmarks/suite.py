@@ -178,7 +178,7 @@ def _first_step(random: np.random.Generator, length: int = 5) -> Inputs:
 
 _imagenet = _photograph((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _MINILM = "Xenova/all-MiniLM-L6-v2"
-_VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 SUITE = {
     entry.name: entry
@@ -188,7 +188,7 @@ SUITE = {
         Entry("whisper-encoder", _exported, _spectrogram),
         Entry("minilm", _published(_MINILM, "onnx/model.onnx"), _sentence),
         Entry("minilm-int8", _published(_MINILM, "onnx/model_quantized.onnx"), _sentence, quantised=True),
-        Entry("piper", _published("rhasspy/piper-voices", _VOICE), _phonemes),
+        Entry("piper", _published("rhasspy/piper-voices", VOICE), _phonemes),
         Entry("mobilenetv2", _built, _imagenet),
     )
 }
@@ -205,19 +205,24 @@ WITH_STATE = {
 }
 
 
-def sentences(count: int, seed: int = 0) -> list[Inputs]:
-    """MiniLM's inputs for real sentences, one each, drawn from the Python manual that comes with Python."""
+def manual() -> list[str]:
+    """The sentences of the Python manual that comes with Python."""
     from pydoc_data.topics import topics
 
+    paragraphs = [each for text in topics.values() for each in text.split("\n\n") if re.match("[A-Z]", each)]
+    prose = {each for text in paragraphs for each in re.split(r"(?<=\.) (?=[A-Z])", " ".join(text.split()))}
+    return sorted(each for each in prose if each.endswith(".") and "**" not in each)
+
+
+def sentences(count: int, seed: int = 0) -> list[Inputs]:
+    """MiniLM's inputs for real sentences, one each."""
     from huggingface_hub import hf_hub_download
     from tokenizers import Tokenizer
 
     tokenizer = Tokenizer.from_file(hf_hub_download(_MINILM, "tokenizer.json"))
     tokenizer.padding = None
     encode = tokenizer.compile().encode
-    paragraphs = [each for text in topics.values() for each in text.split("\n\n") if re.match("[A-Z]", each)]
-    prose = {each for text in paragraphs for each in re.split(r"(?<=\.) (?=[A-Z])", " ".join(text.split()))}
-    whole = sorted(each for each in prose if each.endswith(".") and "**" not in each)
+    whole = manual()
     chosen = np.random.default_rng(seed).choice(whole, count, replace=count > len(whole))
     rows = [np.array([encode(str(each)).ids], np.int64) for each in chosen]
     return [

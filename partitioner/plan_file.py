@@ -53,6 +53,8 @@ class SavedPlan:
     origin: str = ""
     """Where its costs came from, such as "measured"."""
     buckets: tuple[SavedBucket, ...] = ()
+    accuracy: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """The goal that it was tuned to, by output and metric. The empty name stands for every output."""
     _comparable_values: object = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -73,6 +75,7 @@ class SavedPlan:
         rewrites: Mapping[str, str] | None = None,
         tolerance: float | None = None,
         origin: str = "",
+        accuracy: Mapping[str, Mapping[str, float]] | None = None,
     ) -> SavedPlan:
         return cls(
             fingerprint,
@@ -87,6 +90,7 @@ class SavedPlan:
             tolerance,
             plan.overlap,
             origin,
+            accuracy=accuracy or {},
         )
 
     @property
@@ -99,6 +103,7 @@ class SavedPlan:
         plans = [self, *(bucket.plan for bucket in buckets)]
         devices = tuple({device.id: device for plan in plans for device in plan.devices}.values())
         shared = {"devices": devices, "tolerance": self.tolerance, "origin": self.origin}
+        shared["accuracy"] = self.accuracy
         own = tuple(replace(bucket, plan=replace(bucket.plan, **shared)) for bucket in buckets)
         return replace(self, devices=devices, buckets=own)
 
@@ -139,6 +144,7 @@ class _PlanRecord(msgspec.Struct, frozen=True, kw_only=True):
     origin: str = ""
     fingerprint: Name
     tolerance: float | None = None
+    accuracy: dict[str, dict[str, float]] | msgspec.UnsetType = msgspec.UNSET
     overlap: bool = False
     shapes: dict[str, tuple[int, ...]] | None = None
     values: dict[str, _ValueRecord] = {}
@@ -183,6 +189,7 @@ def _record(saved: SavedPlan) -> _PlanRecord:
         origin=saved.origin,
         fingerprint=saved.fingerprint,
         tolerance=saved.tolerance,
+        accuracy={output: dict(metrics) for output, metrics in saved.accuracy.items()} or msgspec.UNSET,
         overlap=saved.overlap,
         shapes=None if saved.shapes is None else dict(saved.shapes),
         values={
@@ -235,6 +242,7 @@ def _restore(record: _PlanRecord, source: FilePath | None) -> SavedPlan:
             tolerance=record.tolerance,
             overlap=placement.overlap,
             origin=record.origin,
+            accuracy=record.accuracy or {},
         )
 
     return replace(

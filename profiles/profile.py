@@ -71,6 +71,17 @@ class RegionTiming:
 
 
 @dataclass(frozen=True)
+class Winner:
+    """The plan that won the race on the profiled machine, and what it was allowed."""
+
+    regions: tuple[RegionTiming, ...]
+    tolerance: float
+    accuracy: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """The goal, by output and metric, if the plan needs one. The empty name stands for every output."""
+    overlap: bool = False
+
+
+@dataclass(frozen=True)
 class ModelProfile:
     """One model at one set of input shapes."""
 
@@ -81,6 +92,7 @@ class ModelProfile:
     refusals: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """Reasons, by device id and operation."""
     regions: tuple[RegionTiming, ...] = ()
+    winner: Winner | None = None
 
 
 @dataclass(frozen=True)
@@ -119,7 +131,7 @@ def _tuples(shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
     return {name: tuple(shape) for name, shape in shapes.items()}
 
 
-# Format version 1. These records are the file: changing one needs a new version, a migration and a fixture.
+# Format version 2. These records are the file: changing one needs a new version, a migration and a fixture.
 
 _Rate = Annotated[float, msgspec.Meta(ge=1)]
 
@@ -169,12 +181,20 @@ class _RegionRecord(msgspec.Struct, frozen=True, kw_only=True):
     operations: tuple[str, ...]
 
 
+class _WinnerRecord(msgspec.Struct, frozen=True, kw_only=True):
+    tolerance: float
+    accuracy: dict[str, dict[str, float]] = {}
+    overlap: bool = False
+    regions: tuple[_RegionRecord, ...]
+
+
 class _ModelRecord(msgspec.Struct, frozen=True):
     fingerprint: str
     shapes: dict[str, tuple[int, ...]]
     operations: dict[str, dict[str, float]] = {}
     refusals: dict[str, dict[str, str]] = {}
     regions: tuple[_RegionRecord, ...] = ()
+    winner: _WinnerRecord | msgspec.UnsetType = msgspec.UNSET
 
 
 class _File(msgspec.Struct, frozen=True, kw_only=True):
@@ -185,7 +205,8 @@ class _File(msgspec.Struct, frozen=True, kw_only=True):
     models: tuple[_ModelRecord, ...] = ()
 
 
-_FORMAT = Format("profile", 1, _File)
+# Version 2 only adds fields that have defaults.
+_FORMAT = Format("profile", 2, _File, {1: dict})
 
 
 def _to_file(profile: Profile) -> _File:
@@ -209,15 +230,8 @@ def _to_file(profile: Profile) -> _File:
             _tuples(each.shapes),
             {device: dict(seconds) for device, seconds in each.operations.items()},
             {device: dict(reasons) for device, reasons in each.refusals.items()},
-            tuple(
-                _RegionRecord(
-                    device=region.device,
-                    settings=SettingsRecord.of(region.settings),
-                    seconds=region.seconds,
-                    operations=region.operations,
-                )
-                for region in each.regions
-            ),
+            _region_records(each.regions),
+            _winner_record(each.winner) if each.winner else msgspec.UNSET,
         )
         for each in profile.models
     )
@@ -230,6 +244,37 @@ def _to_file(profile: Profile) -> _File:
         devices=devices,
         models=models,
     )
+
+
+def _region_records(regions: Sequence[RegionTiming]) -> tuple[_RegionRecord, ...]:
+    return tuple(
+        _RegionRecord(
+            device=each.device,
+            settings=SettingsRecord.of(each.settings),
+            seconds=each.seconds,
+            operations=each.operations,
+        )
+        for each in regions
+    )
+
+
+def _winner_record(winner: Winner) -> _WinnerRecord:
+    return _WinnerRecord(
+        tolerance=winner.tolerance,
+        accuracy={output: dict(metrics) for output, metrics in winner.accuracy.items()},
+        overlap=winner.overlap,
+        regions=_region_records(winner.regions),
+    )
+
+
+def _regions(records: Sequence[_RegionRecord]) -> tuple[RegionTiming, ...]:
+    return tuple(RegionTiming(x.device, x.settings.restore(), x.operations, x.seconds) for x in records)
+
+
+def _winner(record: _WinnerRecord | msgspec.UnsetType) -> Winner | None:
+    if record is msgspec.UNSET:
+        return None
+    return Winner(_regions(record.regions), record.tolerance, record.accuracy, record.overlap)
 
 
 def _from_file(file: _File, source: str | os.PathLike[str] | None) -> Profile:
@@ -254,9 +299,8 @@ def _from_file(file: _File, source: str | os.PathLike[str] | None) -> Profile:
             each.shapes,
             each.operations,
             each.refusals,
-            tuple(
-                RegionTiming(r.device, r.settings.restore(), r.operations, r.seconds) for r in each.regions
-            ),
+            _regions(each.regions),
+            _winner(each.winner),
         )
         for each in file.models
     )
@@ -282,6 +326,8 @@ def _contradictions(file: _File) -> Iterator[str]:
         mentions = [("operations", device) for device in model.operations]
         mentions += [("refusals", device) for device in model.refusals]
         mentions += [(f"regions[{at}].device", region.device) for at, region in enumerate(model.regions)]
+        won = () if model.winner is msgspec.UNSET else model.winner.regions
+        mentions += [(f"winner.regions[{at}].device", region.device) for at, region in enumerate(won)]
         for place, device in mentions:
             if device not in known:
                 yield f"field 'models[{index}].{place}' names {device!r}; the devices are {', '.join(known)}."

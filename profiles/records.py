@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from trivium.graph.quantisation.recipe import Quantisation
 from trivium.providers.interface import Device, Settings
 
 MOST_THREADS = 4096
@@ -50,10 +51,13 @@ class SettingsRecord(msgspec.Struct, frozen=True, omit_defaults=True):
     threads: Count | None = None
     concurrency: Count = 1
     options: dict[str, str] = {}
+    quantisation: Quantisation | None = None
 
     @classmethod
     def of(cls, settings: Settings) -> SettingsRecord:
-        return cls(settings.precision, settings.threads, settings.concurrency, dict(settings.options))
+        options = dict(settings.options)
+        return cls(settings.precision, settings.threads, settings.concurrency, options, settings.quantisation)
 
     def restore(self) -> Settings:
-        return Settings(self.precision, self.threads, self.concurrency, tuple(sorted(self.options.items())))
+        options = tuple(sorted(self.options.items()))
+        return Settings(self.precision, self.threads, self.concurrency, options, self.quantisation)

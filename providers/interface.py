@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from trivium.graph.errors import UnsupportedError
+from trivium.graph.quantisation.recipe import Quantisation
 
 if TYPE_CHECKING:
     import numpy as np
@@ -89,6 +90,8 @@ class Settings:
     """How many requests will be in flight at once. Above 1, the engine should favour throughput."""
     options: tuple[tuple[str, str], ...] = ()
     """Choices that only the provider understands, as `Provider.variants` offers them."""
+    quantisation: Quantisation | None = field(default=None, repr=False)
+    """The runtime writes this into the subgraph, as QuantizeLinear pairs. A provider never sees it set."""
 
 
 class Store(Protocol):

@@ -9,6 +9,9 @@ import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
+import msgspec
+import xxhash
+
 from trivium.graph.errors import DataError, DeviceError, UnsupportedError
 from trivium.graph.fingerprint import fingerprint
 from trivium.graph.model import Model
@@ -19,7 +22,8 @@ from trivium.partitioner.check import check_plan
 from trivium.partitioner.plan import Plan, Subgraph
 from trivium.profiles.machine import device_key
 from trivium.providers import registry
-from trivium.providers.interface import HOST, Device, Effort, Executable, Store
+from trivium.providers.interface import HOST, Device, Effort, Executable, Settings, Store
+from trivium.providers.processor import saturates_bytes
 from trivium.runtime import forks
 from trivium.runtime.exhaustion import out_of_memory
 from trivium.runtime.plans import skeleton
@@ -89,13 +93,19 @@ class Compiler:
             return executable
         check_unchanged(model)
         piece = piece_of(model, subgraph)
-        _dump(piece, device)
         # An accelerator's compile is always kept, since its trial has just made the same one.
-        effort = Effort(seconds, self._store, fingerprint(piece) if keep or device.kind != "cpu" else None)
+        effort = Effort(seconds, self._store, _key(piece, subgraph) if keep or device.kind != "cpu" else None)
         try:
+            if settings.quantisation is not None:
+                from trivium.graph.quantisation.rewrite import quantised
+
+                form = {"saturates": _saturates(device), "rounds_results": device.kind == "npu"}
+                piece = quantised(piece, settings.quantisation, **form)
+                settings = dataclasses.replace(settings, quantisation=None)
+            _dump(piece, device)
             forks.claim(device)
             if device.kind != "cpu":
-                self._try_in_child(subgraph, piece, effort)
+                self._try_in_child(subgraph, piece, settings, effort)
             executable = registry.provider_of(device).compile(device, piece, settings, effort)
         except CompileFailure:
             raise
@@ -111,7 +121,7 @@ class Compiler:
     def remember(self, program: Program) -> None:
         """Let each engine store what would make the next process's compile of this program faster."""
         for subgraph, executable in zip(program.plan.subgraphs, program.executables, strict=True):
-            executable.remember(self._store, fingerprint(piece_of(program.model, subgraph)))
+            executable.remember(self._store, _key(piece_of(program.model, subgraph), subgraph))
 
     def adopt(self, program: Program) -> None:
         """Use the program's subgraphs wherever a plan has the same ones."""
@@ -126,19 +136,32 @@ class Compiler:
     def _devices(self, plan: Plan) -> list[Device]:
         return list(dict.fromkeys((*self._homes, *(subgraph.device for subgraph in plan.subgraphs))))
 
-    def _try_in_child(self, subgraph: Subgraph, piece: Model, effort: Effort) -> None:
+    def _try_in_child(self, subgraph: Subgraph, piece: Model, settings: Settings, effort: Effort) -> None:
         from trivium.providers.isolation import trial_compile
 
         device = dataclasses.replace(subgraph.device, isolated=False)
         untuned = dataclasses.replace(effort, tuning_seconds=0.0)
         key = f"{device_key(device, None)} {effort.key}"
-        if failure := trial_compile(device, piece, subgraph.settings, untuned, verdict_key=key):
+        if failure := trial_compile(device, piece, settings, untuned, verdict_key=key):
             self.retry_at = min(self.retry_at, failure.retry_at or math.inf)
             raise CompileFailure(subgraph, failure.reason, lost=failure.lost)
 
 
 def piece_of(model: Model, subgraph: Subgraph) -> Model:
     return dataclasses.replace(extract(model, subgraph.operations, subgraph.outputs), inputs=subgraph.inputs)
+
+
+def _key(piece: Model, subgraph: Subgraph) -> str:
+    """Identifies what the provider is given."""
+    recipe = subgraph.settings.quantisation
+    if recipe is None:
+        return fingerprint(piece)
+    described = msgspec.json.encode((recipe, _saturates(subgraph.device)))
+    return f"{fingerprint(piece)} {xxhash.xxh3_128_hexdigest(described)}"
+
+
+def _saturates(device: Device) -> bool:
+    return device.hardware == "cpu" and saturates_bytes()
 
 
 def _dump(piece: Model, device: Device) -> None:

@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -22,6 +22,7 @@ from trivium.scheduler.statistics import Ledger
 from trivium.scheduler.worker import WORKER, Job
 from trivium.tuner import policy
 from trivium.tuner.budget import Step, Steps
+from trivium.tuner.goal import Observation
 from trivium.tuner.reasons import Caution
 from trivium.tuner.report import TrustedPlan
 from trivium.tuner.samples import Feed, UnfitSamples
@@ -32,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 _SECONDS_AN_OPERATION, _LEAST_SECONDS = 2e-4, 0.01
 """For a guess at the first check's time, beside that of loading the weights."""
+_MOST_OBSERVATIONS = 256
 
 
 class Served(Protocol):
@@ -54,6 +56,8 @@ class _Trust:
 
     ranges: Ranges
     overflows: bool = False
+    observations: list[Observation] = field(default_factory=list)
+    """Of the latest requests that were checked against an accuracy goal."""
 
 
 class LiveChecks:
@@ -167,23 +171,29 @@ class LiveChecks:
 
     def _fault(self, plan: TrustedPlan, request: _Request) -> str | None:
         """How the answer was wrong, if it was."""
-        from trivium.tuner.verify.reference import Reference
-        from trivium.tuner.verify.verifier import Verifier
+        from trivium.tuner.verify.verifier import verifier_for
 
-        constraints, source = self._tuner.constraints, self._tuner.source
-        compiler, tolerance = constraints.compiler(), plan.tuning.tolerance
-        reference = Reference(constraints.inventory, compiler, constraints.settings)
-        verifier = Verifier(source, [request.feed], tolerance, reference, compiler)
-        difference = verifier.judge(plan.specialised, plan.plan, {0: request.answer})
+        source, trust, tolerance = self._tuner.source, self._trust_in(plan), plan.tuning.tolerance
+        constraints = replace(self._tuner.constraints, tolerance=tolerance, counterexamples=[])
+        verifier, caution = verifier_for(constraints, source, [request.feed], constraints.compiler()), None
+        if (panel := verifier.panel) and plan.is_judged_by_goal:
+            seen = trust.observations[-_MOST_OBSERVATIONS:]
+            cause = panel.miss(request.answer, panel.expected[0], seen, alone=True)
+            trust.observations = trust.observations if cause else seen
+        else:
+            difference = verifier.judge(plan.specialised, plan.plan, {0: request.answer})
+            cause = (
+                f"{difference}, and the tolerance is {tolerance:g}" if difference.error > tolerance else None
+            )
+            caution = verifier.caution(difference.overall)
         if source.weight_bytes > policy.SPARE_BYTES:
             return_memory(source)
         self._ledger.checks += 1
-        if difference.error > tolerance:
+        if cause:
             self._ledger.failed_checks += 1
-            return f"{difference}, and the tolerance is {tolerance:g}"
-        trust = self._trust_in(plan)
+            return cause
         trust.ranges = joined([trust.ranges, request.ranges])
-        if caution := verifier.caution(difference.overall):
+        if caution:
             self._ledger.warn(Caution.AMPLIFIES, caution)
         return None
 

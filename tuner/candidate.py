@@ -74,6 +74,7 @@ class Candidate:
             True,
             trusted.tuning.error,
         )
+        candidate.trial.score, candidate.trial.by_goal = trusted.tuning.score, trusted.is_judged_by_goal
         return candidate
 
     @property

@@ -36,6 +36,7 @@ class Costs:
         self.measured = {d: dict(seconds) for d, seconds in known.operations.items()} if known else {}
         self.regions = list(known.regions) if known else []
         self._known_regions = tuple(each for each in self.regions if each.operations)
+        self.regions += known.winner.regions if known and known.winner else ()
         self._profile_of = profile_of
         self._profiles: dict[str, DeviceProfile] = {}
         self._estimates: dict[tuple[SpecialisedModel, str], Mapping[str, float]] = {}

@@ -31,6 +31,7 @@ def by_settings(specialised: SpecialisedModel, plan: Plan, *, staged: bool = Fal
 def _with_settings(subgraph: Subgraph) -> str:
     settings = subgraph.settings
     changes = [f"precision={settings.precision}"] * (settings.precision is not None)
+    changes += [str(settings.quantisation)] * (settings.quantisation is not None)
     changes += [f"concurrency={settings.concurrency}"] * (settings.concurrency > 1)
     changes += [f"threads={settings.threads}"] * (settings.threads is not None)
     changes += ["=".join(option) for option in settings.options]

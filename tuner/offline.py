@@ -10,7 +10,7 @@ from trivium.graph.fingerprint import fingerprint
 from trivium.graph.model import Model
 from trivium.profiles.machine import Machine
 from trivium.profiles.measure import measure_device
-from trivium.profiles.profile import DeviceProfile, ModelProfile, Profile
+from trivium.profiles.profile import DeviceProfile, ModelProfile, Profile, RegionTiming, Winner
 from trivium.providers.interface import Store
 from trivium.runtime.specialised import Shapes
 from trivium.tuner.budget import Budget
@@ -35,13 +35,24 @@ def profile_machine(inventory: Inventory, budget: Budget) -> Profile:
 
 def profile_model(tuner: Tuner, feeds: Sequence[Feed], machine: Profile, budget: Budget) -> ModelProfile:
     """Time and verify the model on every device, at the first feed's shapes."""
-    workload = Workload(feeds, True)
+    tuner.check_samples(feeds)
+    workload = Workload(feeds, True, chosen=True)
     tuning = Tuning(tuner.constraints, workload, tuner.specialise_for(workload), budget, thorough=True)
     for device in machine.devices:
         tuning.search.costs.replace_profile(device)
     *_, winners = budget.metered(tuning.events())
     assert isinstance(winners, Winners)
-    return winners.plans[0].report.profile.models[0]
+    (best,), profile = winners.plans, winners.plans[0].report.profile
+    launches = {each.device.id: each.launch for each in profile.devices}
+    regions = tuple(
+        RegionTiming(x.device.id, x.settings, x.operations, max(0.0, x.predicted - launches[x.device.id]))
+        for x in best.plan.subgraphs
+    )
+    report, goal = best.tuning, tuner.constraints.goal
+    if not regions or (report.score and goal and goal.function):  # A function cannot be saved.
+        return profile.models[0]
+    winner = Winner(regions, report.tolerance, (report.score and report.accuracy) or {}, best.plan.overlap)
+    return dataclasses.replace(profile.models[0], winner=winner)
 
 
 def plan_from_profile(

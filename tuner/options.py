@@ -13,6 +13,7 @@ from trivium.graph.errors import DataError
 from trivium.profiles.cache import parse_size
 from trivium.profiles.records import MOST_THREADS
 from trivium.providers.interface import Device
+from trivium.tuner.goal import AccuracyGoal
 
 if TYPE_CHECKING:
     from trivium.partitioner.plan_file import SavedPlan
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 PowerPreference = Literal["default", "high-performance", "low-power"]
 
 DEFAULT_BUDGET = 30.0
+ACCURACY_BUDGET = 150.0
+"""The default with an accuracy goal, since each candidate then runs on many samples."""
 
 
 @dataclass(frozen=True)
@@ -75,8 +78,21 @@ class CompileOptions:
     """`None` tunes in the background only what would otherwise be tuned in the first call."""
     max_batch: int = 1
     latency_target: float | None = None
+    accuracy: AccuracyGoal | None = None
+
+    @property
+    def goal(self) -> AccuracyGoal | None:
+        """The caller's or, unless the caller gives a tolerance, the one that a saved plan was tuned to."""
+        is_inherited = self.accuracy is None and self.tolerance is None and self.plan and self.plan.accuracy
+        return AccuracyGoal.parse(self.plan.accuracy) if self.plan and is_inherited else self.accuracy
 
     def __post_init__(self) -> None:
+        if self.accuracy is not None:
+            object.__setattr__(self, "accuracy", AccuracyGoal.parse(self.accuracy))
+            if self.tolerance is not None:
+                raise DataError(
+                    "accuracy takes the place of tolerance, so they cannot both be given. Drop one."
+                )
         if self.tolerance is not None and not (_is_amount(self.tolerance) and math.isfinite(self.tolerance)):
             raise DataError(f"tolerance is {self.tolerance!r}; expected a number, 0 or more, such as 1e-4.")
         if not _is_amount(self.budget):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 
-from trivium.graph.errors import UnsupportedError
+from trivium.graph.errors import DataError, UnsupportedError
 from trivium.graph.fingerprint import fingerprint
+from trivium.partitioner.check import check_plan
 from trivium.partitioner.plan import Plan
 from trivium.profiles.estimate import default_profile
 from trivium.profiles.machine import Machine
@@ -20,6 +22,8 @@ from trivium.tuner.reasons import Origin
 from trivium.tuner.report import TuningReport
 from trivium.tuner.support import Support
 from trivium.tuner.workload import Constraints
+
+logger = logging.getLogger(__name__)
 
 
 class Planner:
@@ -75,6 +79,8 @@ class Planner:
 
         Over the model's forms, the fewest operations out of place count first, and then the lowest cost.
         """
+        if anchor is None and (winner := self._profiled_winner()):
+            return winner
         options, failure = [], None
         for rank, form in enumerate(self.forms):
             try:
@@ -120,6 +126,7 @@ class Planner:
         return TuningReport(
             origin=origin,
             tolerance=self.constraints.tolerance,
+            accuracy=self.constraints.goal and self.constraints.goal.spec,
             wishes=wishes,
             unhonoured=choices.unhonoured,
             faults={device: list(names) for device, names in self.support.faults.items()}
@@ -127,6 +134,31 @@ class Planner:
             notes=notes,
             profile=self._profile(specialised).dumps(),
         )
+
+    def _profiled_winner(self) -> tuple[SpecialisedModel, Plan] | None:
+        """The plan that won when the profile was made, if all that the caller asks now allows it."""
+        constraints, winner = self.constraints, self._known and self._known.winner
+        given, goal = constraints.options.profile, constraints.goal
+        if not (given and winner) or self.homes or given.devices[0].threads != constraints.settings.threads:
+            return None
+        is_lowered = any(each.settings.precision for each in winner.regions) and not winner.accuracy
+        if winner.tolerance > constraints.tolerance or (is_lowered and constraints.options.tolerance is None):
+            return None
+        if winner.accuracy and (goal is None or goal.spec != winner.accuracy):
+            return None
+        placed = {name: each.device for each in winner.regions for name in each.operations}
+        for form in (form for form in self.forms if form.model.by_name.keys() == placed.keys()):
+            choices = self.support.choices(form).favoured
+            if all(device in choices[name] for name, device in placed.items()):
+                groups = [(self.costs.devices[x.device], x.settings, x.operations) for x in winner.regions]
+                try:
+                    plan = dataclasses.replace(self.costs.price(form, groups), overlap=winner.overlap)
+                    check_plan(self.costs.problem(form, choices), plan)
+                except (DataError, UnsupportedError) as error:
+                    logger.info("the profile's own plan does not fit here: %s", error)
+                    return None
+                return form, plan
+        return None
 
     def _profile(self, specialised: SpecialisedModel) -> Profile:
         costs, refusals = self.costs, self.support.asked(specialised)
@@ -136,7 +168,7 @@ class Planner:
             specialised.sizes,
             {device: seconds for device, seconds in costs.measured.items() if device in refusals},
             refusals,
-            tuple(region for region in costs.regions if region.device in refusals),
+            tuple(x for x in costs.regions if x.device in refusals and x.settings.quantisation is None),
         )
         profiles = tuple(costs.profile(device.id) for device in devices or self.support.devices[:1])
         if (given := self.constraints.options.profile) is not None:
@@ -149,7 +181,7 @@ class Planner:
 
         def support(devices: Sequence[Device | None]) -> Support:
             usable = [d for d in devices if d is not None and inventory.allows(d) and d.id not in avoid]
-            pin, tolerance = constraints.options.pin, constraints.tolerance
+            pin, tolerance = constraints.options.pin, policy.HALF_TOLERANCE * constraints.admits_half
             return Support(usable, inventory, pin, tolerance, known, failing_over=bool(avoid))
 
         if self.is_tiny and constraints.starts_on_reference and not self.homes:

@@ -17,6 +17,12 @@ SAFE_TAIL_ERROR = 0.25
 """The same for an error that still grows with each region, and so differs widely between inputs."""
 ROUNDING = 10
 """An error under this many times the tolerance is taken for rounding before it is taken for a fault."""
+LEAST_SAMPLES = 8
+"""For an accuracy goal: half of them calibrate, and the margin on fewer than the other half would be vast."""
+MOST_CALIBRATING = 32
+"""Ranges settle with so many samples, and any more serve better to judge."""
+GROSS_LOSS = 10
+"""A goal is for the mean. One request refutes a plan only by losing this many times what is allowed."""
 PERMITTED_ROUNDING = 2
 """Where a model lets engines round, a plan may be this many times as far from exact as the reference is."""
 NEAR_MISS = 3

@@ -15,6 +15,7 @@ from trivium.providers.interface import Settings
 from trivium.runtime.program import Program
 from trivium.runtime.specialised import SpecialisedModel
 from trivium.tuner.budget import Step
+from trivium.tuner.goal import Score, Spec
 from trivium.tuner.reasons import Caution, Origin, Outcome, Wish
 from trivium.tuner.verify.ranges import Range, computes_narrowly
 
@@ -41,11 +42,17 @@ class Trial(msgspec.Struct):
     """`None` where it was not checked, or differs in more than rounding."""
     overall: float | None = None
     """The error in the model's outputs, where `error` is only that of the worst region."""
+    score: Score | None = None
+    by_goal: bool = False
+    """Whether an accuracy goal decided in place of `error`. With too few samples there is no `score`."""
 
 
 class TuningReport(msgspec.Struct, kw_only=True):
     origin: Origin
     tolerance: float
+    accuracy: Spec | None = None
+    """The caller's goal. It is empty for a function."""
+    score: Score | None = None
     cached: bool = False
     saved_as: str = ""
     """The origin that a saved plan gives for itself."""
@@ -114,6 +121,11 @@ class PlanReport:
         }
         return costs.problem(self.specialised, choices)
 
+    @property
+    def is_judged_by_goal(self) -> bool:
+        is_narrow = any(map(computes_narrowly, self.plan.subgraphs))
+        return self.tuning.accuracy is not None and (is_narrow or self.tuning.score is not None)
+
     def saved(self) -> SavedPlan:
         from trivium.partitioner.plan_file import SavedPlan
 
@@ -125,6 +137,7 @@ class PlanReport:
             values=specialised.values,
             rewrites=specialised.rewrites,
             tolerance=self.tuning.tolerance,
+            accuracy=self.tuning.accuracy,
             origin=self.tuning.saved_as or self.tuning.origin.value,
         )
 
@@ -151,6 +164,10 @@ class TrustedPlan:
     def narrow_devices(self) -> frozenset[str]:
         """The ids of the devices on which it computes in 16 or 8 bits."""
         return frozenset(each.device.id for each in self.plan.subgraphs if computes_narrowly(each))
+
+    @property
+    def is_judged_by_goal(self) -> bool:
+        return self.report.is_judged_by_goal
 
     def inputs(self, given: Sequence[Any]) -> Sequence[Any]:
         """Those of the model's inputs that the program still needs."""

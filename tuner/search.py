@@ -158,12 +158,13 @@ class Search:
             self._check(member)
         if candidate.replicas:
             candidate.difference = max(
-                (each.difference for each in candidate.replicas), key=lambda d: d.error
+                (each.difference for each in candidate.replicas),
+                key=lambda d: (not self.goal.weigh(d).passes, d.error),
             )
+            candidate.trial.by_goal = any(each.trial.by_goal for each in candidate.replicas)
             candidate.trial.error = max(each.trial.error or 0.0 for each in candidate.replicas)
         candidate.lossy |= self._adds_half_precision(candidate)
-        goal, difference = candidate.goal or self.goal, candidate.difference
-        verdict = goal.judge(difference.error, lossy=candidate.lossy, is_usual=difference.is_usual)
+        verdict = (candidate.goal or self.goal).weigh(candidate.difference, lossy=candidate.lossy)
         candidate.verified = verdict.passes
         return verdict
 
@@ -313,7 +314,9 @@ class Search:
 
     def _score(self, candidate: Candidate) -> Score:
         marginal = Goal(self.goal.tolerance).judge(candidate.trial.error or 0.0) is not Verdict.SOUND
-        return Score(marginal, candidate.complexity, candidate.trial.subgraphs)
+        return Score(
+            marginal and not candidate.trial.by_goal, candidate.complexity, candidate.trial.subgraphs
+        )
 
     def _crown(self, winner: Candidate, contenders: Sequence[Candidate]) -> None:
         for each in contenders:
@@ -331,6 +334,7 @@ class Search:
         difference = candidate.difference = verifier.check(specialised, candidate.program, probe=has_choice)
         candidate.trial.error = difference.error if math.isfinite(difference.error) else None
         candidate.trial.overall = difference.overall and min(difference.overall, policy.UNRELATED)
+        candidate.trial.score, candidate.trial.by_goal = difference.score, difference.miss is not None
         near_miss = verifier.tolerance < difference.error < policy.NEAR_MISS * verifier.tolerance
         if near_miss and verifier.made_up and not (has_choice or self.finalists):
             # Noise can be far worse conditioned than real data, and there is no other plan to turn to.

@@ -38,7 +38,7 @@ from trivium.tuner.options import CompileOptions
 from trivium.tuner.pins import check_pins
 from trivium.tuner.reasons import Option, Origin, Wish
 from trivium.tuner.record import Record, Winner
-from trivium.tuner.report import Events, PlanReport, TrustedPlan, TuningReport, Winners
+from trivium.tuner.report import Events, PlanReport, Trial, TrustedPlan, TuningReport, Winners
 from trivium.tuner.samples import Feed, guess_shapes
 from trivium.tuner.support import Support
 from trivium.tuner.verify import accuracy
@@ -62,6 +62,8 @@ class Tuner:
         check_pins(source, options.pin)
         if options.plan is not None:
             saved.check_model(options.plan, source)
+        if (goal := options.goal) is not None:
+            goal.check_model(source)
         self.source = source
         self.general = fold(source)
         check_growth(self.general)
@@ -80,6 +82,19 @@ class Tuner:
     def is_open(self) -> bool:
         """Whether shapes can differ between calls."""
         return bool(self.open_inputs or self.shape_inputs)
+
+    def check_samples(self, samples: Sequence[Feed]) -> None:
+        """An accuracy goal needs real samples, unless a plan for it is at hand."""
+        options, count = self.constraints.options, len({record.digest([feed]) for feed in samples})
+        if options.accuracy is None or options.plan or options.profile or count >= policy.LEAST_SAMPLES:
+            return
+        known = self.recorded(Workload.without_inputs())
+        if samples or not (known.budget or known.has_fixed_plans):
+            given = f"{count or 'no'} different one{' was' if count == 1 else 's were'} given"
+            raise DataError(
+                f"accuracy needs at least {policy.LEAST_SAMPLES} real samples, and better 64, to "
+                f"calibrate and judge on; {given}. Pass samples=, or a plan= that was tuned with them."
+            )
 
     def for_steps(self, model: Model) -> Tuner:
         """A tuner for the form of the model that streams run."""
@@ -254,7 +269,8 @@ class Tuner:
         """All that the best plan depends on, or `None` where it is not worth remembering."""
         constraints = self.constraints
         inventory, options = constraints.inventory, constraints.options
-        if workload.avoid or options.profile or options.plan or self.source.custom_operators:
+        has_code = self.source.custom_operators or (constraints.goal and constraints.goal.function)
+        if workload.avoid or options.profile or options.plan or has_code:
             return None
         sizes, values, residence = self._particulars(workload)
         sized = not self.is_open or bool(sizes)
@@ -266,9 +282,13 @@ class Tuner:
             machine = [device_key(device, None) for device in inventory.allowed]
         # A plan for open shapes that was tuned on requests serves requests of any other shape.
         fixed = workload.fixed and self.is_open
-        shapes = sizes if fixed or (workload.chosen and self.is_open and not workload.traffic) else None
+        # One that meets an accuracy goal must be found by a process that has no samples.
+        is_for_samples = workload.chosen and self.is_open and not (workload.traffic or constraints.goal)
+        shapes = sizes if fixed or is_for_samples else None
         listed = {name: value.tolist() for name, value in values.items()}
         asked = constraints.tolerance, options.tolerance, dict(options.pin), inventory.options
+        if constraints.goal is not None:
+            asked = *asked, constraints.goal.spec
         base = (
             [(s.device.id, s.settings) for s in in_use.plan.subgraphs]
             if workload.traffic and in_use
@@ -339,6 +359,7 @@ class Tuner:
         origin = Origin.TINY if not self.is_open and self.constraints.is_tiny(specialised) else Origin.UNTUNED
         verification = "it runs on the reference itself"
         tuning = TuningReport(origin=origin, tolerance=self.constraints.tolerance, verification=verification)
+        tuning.accuracy = self.constraints.goal and self.constraints.goal.spec
         return TrustedPlan(specialised, program, tuning)
 
     def _revive(
@@ -400,13 +421,20 @@ class Tuner:
             from trivium.tuner.verify.verifier import verifier_for
 
             verifier = verifier_for(self.constraints, self.source, workload.feeds, compiler)
+            verifier.made_up = workload.made_up
             difference = verifier.check(specialised, program, probe=False)
-            if not Goal(self.constraints.tolerance).judge(difference.error).passes:
+            if difference.miss:
+                raise UnsupportedError(f"the plan misses the accuracy goal here: {difference}. Tune again.")
+            if not Goal(self.constraints.tolerance).weigh(difference).passes:
                 raise UnsupportedError(
                     f"the plan is not within tolerance {self.constraints.tolerance:g} here: {difference}. "
                     "`trivium verify` finds where; or loosen tolerance=, or tune again."
                 )
-            verifier.describe(report.tuning, specialised, difference.error, difference.overall)
+            if difference.miss is None:
+                verifier.describe(report.tuning, specialised, difference.error, difference.overall)
+            else:
+                trial = Trial("", error=min(difference.error, policy.UNRELATED), score=difference.score)
+                verifier.describe_goal(report.tuning, specialised, trial)
             return_memory(self.source)
         return TrustedPlan(specialised, program, report.tuning)
 

@@ -24,7 +24,7 @@ from trivium.tuner.checkpoint import Restore
 from trivium.tuner.footprint import check_capacity
 from trivium.tuner.objectives import Latency, Objective, Throughput
 from trivium.tuner.planner import Planner, profile_origin
-from trivium.tuner.reasons import Caution, Origin
+from trivium.tuner.reasons import Caution, Origin, Outcome
 from trivium.tuner.record import Record, Winner
 from trivium.tuner.report import Events, TrustedPlan, TuningReport, Winners
 from trivium.tuner.search import Search
@@ -67,7 +67,7 @@ class Tuning:
         )
         verifier.made_up = workload.made_up
         # One quantisation step is about 1e-2, and no number of samples shows that none will ever flip.
-        exact = verifier.quantises and constraints.tolerance < policy.HALF_TOLERANCE
+        exact = verifier.quantises and constraints.tolerance < policy.HALF_TOLERANCE and not constraints.goal
         goal = Goal(constraints.tolerance, exact and constraints.starts_on_reference and not homes)
         self.search = Search(
             planner, verifier, compiler, goal, budget, self._objective(planner, budget), in_use
@@ -175,13 +175,17 @@ class Tuning:
         report.seconds = search.budget.spent
         if origin is Origin.MEASURED and self._is_unsure:
             report.notes.append("Other programs kept the CPU busy during tuning, so the timings are unsure.")
-        if best.trial.error is None:
+        if best.trial.by_goal:
+            search.verifier.describe_goal(report, best.specialised, best.trial)
+        elif best.trial.error is None:
             report.verification = "it runs on the reference itself"
         else:
             search.verifier.describe(report, best.specialised, best.trial.error, best.trial.overall)
         if origin is Origin.MEASURED and (caution := inexact.cost_of_exactness(search)):
             report.cautions = {**report.cautions, Caution.EXACTNESS_COSTS: caution}
             report.notes.append(caution)
+        if origin.is_final and self._constraints.goal and not best.trial.by_goal:
+            report.notes.append(_why_exact(search))
         return Winners(tuple(self._trusted(each, report) for each in best.members), report)
 
     def _trusted(self, candidate: Candidate, report: TuningReport) -> TrustedPlan:
@@ -235,3 +239,14 @@ class Tuning:
         for each in members if origin is not Origin.BEST_SO_FAR else ():
             if not each.is_in_use and each.program is not None:
                 search.compiler.remember(each.program)
+
+
+def _why_exact(search: Search) -> str:
+    tried = [each.trial for each in search.candidates if each.trial.by_goal]
+    if not tried:
+        cause = "no plan with fewer bits could be tried"
+    elif all(each.outcome is Outcome.WRONG for each in tried):
+        cause = "no plan with fewer bits meets the accuracy goal"
+    else:
+        cause = "no plan with fewer bits that meets the accuracy goal is faster"
+    return f"This is the exact plan, because {cause}."

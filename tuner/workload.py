@@ -12,6 +12,7 @@ from trivium.runtime.compiler import Compiler
 from trivium.runtime.specialised import SpecialisedModel
 from trivium.runtime.state import Phase
 from trivium.tuner import policy
+from trivium.tuner.goal import AccuracyGoal
 from trivium.tuner.inventory import Inventory
 from trivium.tuner.options import CompileOptions
 from trivium.tuner.samples import Feed
@@ -79,6 +80,15 @@ class Constraints:
     @property
     def settings(self) -> Settings:
         return Settings(threads=self.inventory.options.threads)
+
+    @cached_property
+    def goal(self) -> AccuracyGoal | None:
+        return self.options.goal
+
+    @property
+    def admits_half(self) -> bool:
+        """Whether a device that computes in 16 bits may be chosen unasked."""
+        return self.goal is not None or self.tolerance >= policy.LEAST_HALF_TOLERANCE
 
     @property
     def may_measure(self) -> bool:

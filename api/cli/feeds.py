@@ -25,16 +25,46 @@ def read_inputs(model: Model, flags: InputFlags) -> dict[str, Any]:
         raise DataError("--shape is for made-up inputs, and inputs from files have their own. Drop it.")
     given: dict[str, Any] = {}
     if flags.archive is not None:
-        content = read_arrays(flags.archive)
-        if isinstance(content, dict) and list(content) == ["arr_0"] and len(model.inputs) == 1:
-            content = content["arr_0"]
-        given = content if isinstance(content, dict) else {_only_input(model, str(flags.archive)): content}
+        given = _named(model, flags.archive)
     for name, file in _assignments(model, "--input", flags.arrays or ()).items():
         content = read_arrays(Path(file).expanduser())
         if isinstance(content, dict):
             raise DataError(f"{file!r} is an .npz file, and --input takes one .npy array. Use --inputs.")
         given[name] = content
     return _restore_types(model, given)
+
+
+def read_samples(model: Model, path: Path) -> list[dict[str, Any]]:
+    """One for each file of a folder, or for each place along the leading axis of a file's arrays."""
+    if path.is_dir():
+        files = sorted(x for x in path.iterdir() if x.suffix.lower() in (".npz", ".npy") and x.name[0] != ".")
+        if not files:
+            raise DataError(f"the folder {str(path)!r} has no .npz or .npy file. Save one for each sample.")
+        return [_restore_types(model, _named(model, each)) for each in files]
+    arrays = _named(model, path)
+    counts = {name: len(array) if array.ndim else 0 for name, array in arrays.items()}
+    if len(set(counts.values())) != 1 or 0 in counts.values():
+        raise DataError(
+            f"the arrays in {str(path)!r} need one leading axis of samples, and their lengths are {counts}."
+        )
+
+    def sample(name: str, at: int) -> np.ndarray:
+        """The leading axis is either an extra one, or the model's own batch axis."""
+        declared = model.types[name].shape if name in model.types else None
+        return (
+            arrays[name][at : at + 1]
+            if declared and len(declared) == arrays[name].ndim
+            else arrays[name][at, ...]
+        )
+
+    return [_restore_types(model, {n: sample(n, at) for n in arrays}) for at in range(max(counts.values()))]
+
+
+def _named(model: Model, path: Path) -> dict[str, np.ndarray]:
+    content = read_arrays(path)
+    if isinstance(content, dict) and list(content) == ["arr_0"] and len(model.inputs) == 1:
+        content = content["arr_0"]
+    return content if isinstance(content, dict) else {_only_input(model, str(path)): content}
 
 
 def choose_shapes(model: Model, flags: InputFlags) -> dict[str, tuple[int, ...]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, cast
@@ -41,12 +42,21 @@ Tolerance = Annotated[
         panel=_TUNING,
     ),
 ]
+Accuracy = Annotated[
+    list[str] | None,
+    option(
+        "--accuracy",
+        value="METRIC=LEAST",
+        help="With --samples, for --tolerance: cosine=0.99, top1=0.99, snr=30, or OUTPUT:cosine=0.99.",
+        panel=_TUNING,
+    ),
+]
 Budget = Annotated[
     float | None,
     option(
         "--budget",
         value="SECONDS",
-        help="Time for tuning: 30 by default; 0 plans from estimates.",
+        help="Time for tuning: 30 by default, or 150 with --accuracy; 0 plans from estimates.",
         panel=_TUNING,
     ),
 ]
@@ -96,6 +106,7 @@ class ContextFlags:
 @dataclass(frozen=True)
 class CompileFlags:
     tolerance: Tolerance = None
+    accuracy: Accuracy = None
     pin: Annotated[
         list[str] | None,
         option(
@@ -115,7 +126,7 @@ class CompileFlags:
 
     def keywords(self) -> dict[str, Any]:
         """For `Context.compile`."""
-        return vars(self) | {"pin": self.pins()}
+        return vars(self) | {"pin": self.pins(), "accuracy": accuracy_goal(self.accuracy)}
 
     def pins(self) -> dict[str, str]:
         pins: dict[str, str] = {}
@@ -126,6 +137,25 @@ class CompileFlags:
             if pins.setdefault(pattern, device) != device:
                 raise DataError(f"--pin sends {pattern!r} to {pins[pattern]} and to {device}. Drop one.")
         return pins
+
+
+def accuracy_goal(texts: Sequence[str] | None) -> dict[str, dict[str, float]] | None:
+    """From `--accuracy`, by output. The empty name stands for every output."""
+    goal: dict[str, dict[str, float]] = {}
+    for text in texts or ():
+        subject, _, number = text.rpartition("=")
+        output, _, metric = subject.rpartition(":")
+        try:
+            least = float(number)
+        except ValueError:
+            least = None
+        if least is None or not metric:
+            raise DataError(
+                f"--accuracy {text!r} is not METRIC=LEAST. Write it as in --accuracy cosine=0.99."
+            )
+        if goal.setdefault(output.strip(), {}).setdefault(metric.strip().lower(), least) != least:
+            raise DataError(f"--accuracy gives {subject!r} twice. Drop one.")
+    return goal or None
 
 
 @dataclass(frozen=True)
@@ -141,7 +171,16 @@ class InputFlags:
         list[str] | None,
         option("--shape", value="NAME=1x128", help="A made-up input's shape. Repeatable.", panel=_INPUTS),
     ] = None
+    samples: Annotated[
+        Path | None,
+        option(
+            "--samples",
+            value="PATH",
+            help="Many inputs to tune on: a folder of .npz or .npy files, or one with a leading axis.",
+            panel=_INPUTS,
+        ),
+    ] = None
 
     @property
     def has_files(self) -> bool:
-        return bool(self.archive or self.arrays)
+        return bool(self.archive or self.arrays or self.samples)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from trivium.cli.feeds import choose_shapes, read_inputs
+from trivium.cli.feeds import choose_shapes, read_inputs, read_samples
 from trivium.cli.flags import CompileFlags, InputFlags
 from trivium.cli.output import notice
 from trivium.compiled import Graph, scheduler_of
@@ -67,12 +67,15 @@ class Job:
         self.context, self._flags, self._quiet = context, flags, quiet
         self.source = load(model) if isinstance(model, str) else model
         self.given: Feed | None = None
+        samples = read_samples(self.source, flags.samples) if flags.samples else []
         if flags.has_files:
-            values = read_inputs(self.source, flags)
+            values = read_inputs(self.source, flags) or next(iter(samples), {})
             if overridden := values.keys() & self.source.overridable:
                 self.source = promote(self.source, frozenset(overridden))
             types = {name: self.source.types[name] for name in self.source.inputs}
             self.given = dict(zip(types, Inputs(types).check(values), strict=True))
+        inputs = Inputs({name: self.source.types[name] for name in self.source.inputs})
+        self.samples: list[Feed] = [dict(zip(inputs.types, inputs.check(x), strict=True)) for x in samples]
         self.shapes = choose_shapes(self.source, flags)
 
     @property
@@ -91,7 +94,9 @@ class Job:
             # With nothing to choose, the plan is the one that a plain `trivium.compile` finds in the cache.
             static = all(self.source.types[name].is_static for name in feed)
             chosen = self.given is not None if static else not any_shape
-            graph = self.context.compile(self.source, samples=[feed] if chosen else None, **keywords)
+            # An accuracy goal is tuned on samples alone, or else is found in the cache.
+            samples = self.samples or ([feed] if chosen and not flags.accuracy else None)
+            graph = self.context.compile(self.source, samples=samples, **keywords)
             scheduler_of(graph).prepare(list(feed.values()))
             return Compiled(graph, feed)
 

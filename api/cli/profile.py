@@ -13,7 +13,18 @@ import typer
 
 from trivium import progress
 from trivium.cli import files
-from trivium.cli.flags import Budget, ContextFlags, Devices, Emulate, InputFlags, Threads, Tolerance, option
+from trivium.cli.flags import (
+    Accuracy,
+    Budget,
+    ContextFlags,
+    Devices,
+    Emulate,
+    InputFlags,
+    Threads,
+    Tolerance,
+    accuracy_goal,
+    option,
+)
 from trivium.cli.job import Job
 from trivium.cli.output import Output
 from trivium.context import inventory_of
@@ -35,6 +46,7 @@ def profile(
     emulate: Emulate = False,
     threads: Threads = None,
     tolerance: Tolerance = None,
+    accuracy: Accuracy = None,
     budget: Budget = None,
 ) -> None:
     """Measure this machine's devices, for `trivium tune --profile` on any other."""
@@ -42,14 +54,16 @@ def profile(
     if model is None and (inputs.has_files or inputs.shapes):
         raise DataError("inputs are given, but no model. Name one: trivium profile MODEL --inputs FILE.")
     context = ContextFlags(devices=devices, emulate=emulate, threads=threads).create()
-    options = compile_options({"tolerance": tolerance, "budget": budget})
+    options = compile_options({"tolerance": tolerance, "accuracy": accuracy_goal(accuracy), "budget": budget})
     job = None if model is None else Job(context, model, inputs)
     with progress.shown(math.inf) as clock:
         result = offline.profile_machine(inventory_of(context), clock)
     if job is not None:
         tuner, machine = job.tuner(options), result
         with progress.shown(options.budget) as clock:
-            timed = job.attempt(lambda feed: offline.profile_model(tuner, [feed], machine, clock))
+            timed = job.attempt(
+                lambda feed: offline.profile_model(tuner, job.samples or [feed], machine, clock)
+            )
         result = dataclasses.replace(result, models=(timed,))
     if path is not None:
         result.save(path)

@@ -32,7 +32,7 @@ def tune(
     path: Annotated[Path | None, option("--output", "-o", value="FILE", help="Save the plan.")] = None,
 ) -> None:
     """Find the best plan and save it. With --profile, that machine's hardware need not be here."""
-    files.check_writable(path, model, inputs.archive, tuning.profile)
+    files.check_writable(path, model, inputs.archive, inputs.samples, tuning.profile)
     job = Job(context.create(), model, inputs)
     if tuning.profile is None:
         scheduler = scheduler_of(job.compile(tuning).graph)
@@ -43,7 +43,12 @@ def tune(
     if path is not None:
         plan_file.save(path, saved())
     explanation = describe(report)
-    output.write(text.render(explanation, only=("Plan", "Devices", "Notes", "Race", "Subgraphs", "Cuts")))
+    output.write(
+        text.render(
+            explanation,
+            only=("Plan", "Devices", "Notes", "Race", "Speed against accuracy", "Subgraphs", "Cuts"),
+        )
+    )
     if path is None:
         output.write("\nTo save it, add -o plan.json.")
     else:

@@ -90,6 +90,10 @@ def distribute(
     chosen = Options.read(options)
     if stages is not None and chosen.compile.plan is not None:
         raise DataError("a saved plan is for the whole model, so it cannot be given with stages. Drop one.")
+    if stages is not None and chosen.compile.accuracy is not None:
+        raise DataError(
+            "accuracy is for the whole model's outputs, so it cannot be given with stages. Drop one."
+        )
     if cpus is None:
         cpus = chosen.context.threads or 1
     demand = Demand(cpus, gpus, memory, {} if resources is None else resources)

@@ -15,6 +15,7 @@ from trivium.runtime.frame import Span
 from trivium.runtime.steps import sequence
 from trivium.scheduler.scheduler import Scheduler
 from trivium.scheduler.statistics import arithmetic_shares
+from trivium.tuner.goal import Score
 from trivium.tuner.report import PlanReport, Trial
 
 FORMAT_VERSION = 1
@@ -41,6 +42,8 @@ class CandidateRow(msgspec.Struct):
     measured: float | None
     spread: float | None
     error: float | None
+    score: Score | msgspec.UnsetType = msgspec.UNSET
+    """Where it was judged by an accuracy goal."""
 
 
 class SubgraphRow(msgspec.Struct):
@@ -91,6 +94,9 @@ class Explanation(msgspec.Struct, kw_only=True):
     verification: str
     error: float | None
     tolerance: float
+    score: Score | msgspec.UnsetType = msgspec.UNSET
+    by_goal: bool | msgspec.UnsetType = msgspec.UNSET
+    """Set where an accuracy goal takes the place of the tolerance for this plan."""
     predicted: float
     measured: float | None
     emulated: bool
@@ -157,6 +163,8 @@ def describe(report: PlanReport, spans: Sequence[Span] = ()) -> Explanation:
         verification=tuning.verification,
         error=tuning.error,
         tolerance=tuning.tolerance,
+        score=tuning.score or msgspec.UNSET,
+        by_goal=report.is_judged_by_goal or msgspec.UNSET,
         predicted=plan.predicted,
         measured=tuning.measured,
         emulated=any(subgraph.device.emulated for subgraph in plan.subgraphs),
@@ -200,6 +208,8 @@ def changed_settings(device: Device, settings: Settings) -> dict[str, str]:
     precision = settings.precision or device.precisions[0]
     if precision != "f32":
         changed["precision"] = precision
+    if settings.quantisation is not None:
+        changed["quantisation"] = str(settings.quantisation)
     if settings.threads is not None:
         changed["threads"] = str(settings.threads)
     if settings.concurrency != 1:
@@ -209,8 +219,9 @@ def changed_settings(device: Device, settings: Settings) -> dict[str, str]:
 
 def _candidate(trial: Trial) -> CandidateRow:
     times = trial.predicted, trial.measured, trial.spread
+    accuracy = trial.error, trial.score or msgspec.UNSET
     return CandidateRow(
-        trial.label, phrases.outcome(trial), trial.subgraphs, trial.emulated, *times, trial.error
+        trial.label, phrases.outcome(trial), trial.subgraphs, trial.emulated, *times, *accuracy
     )
 
 

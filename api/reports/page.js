@@ -123,7 +123,7 @@ function showSummary() {
       [measured === null && !calibrated ? "not measured" : duration(measured ?? plan.predicted), badge(plan.emulated)],
       measured === null || !calibrated ? "" : `predicted ${duration(plan.predicted)}${plan.overlap ? " before overlap" : ""}`,
     ),
-    card(`Error (tolerance ${plan.tolerance})`, error(plan.error), plan.verification),
+    card(plan.by_goal ? "Largest error, under an accuracy goal" : `Error (tolerance ${plan.tolerance})`, error(plan.error), plan.verification),
     card("Subgraphs", whole(plan.subgraphs.length), plan.origin),
     card("Copied each request", size(sum(plan.transfers.map((each) => each.nbytes))), `in ${count(plan.transfers.length, "transfer")}`),
   );
@@ -205,6 +205,55 @@ function showRace() {
   ], plan.race);
 }
 
+function drawn(tag, attributes, ...children) {
+  const node = document.createElementNS(byId("plot").namespaceURI, tag);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children.map((child) => (typeof child === "string" ? printable(child) : child)));
+  return node;
+}
+
+function showTrade() {
+  const judged = plan.race.filter((entry) => entry.score && entry.measured);
+  const exact = plan.race.filter((entry) => !entry.score && entry.measured && !entry.outcome.startsWith("rejected"));
+  byId("trade").hidden = !judged.length || !exact.length;
+  if (byId("trade").hidden) return;
+  // A plan is scored on the metric that it came nearest to missing. The plot has the commonest one.
+  const tally = (entry) => judged.filter((other) => other.score.metric === entry.score.metric).length;
+  const { metric, least } = judged.reduce((one, other) => (tally(other) > tally(one) ? other : one)).score;
+  const points = judged.filter((entry) => entry.score.metric === metric);
+  const base = exact.reduce((one, other) => (other.measured < one.measured ? other : one));
+  const worst = Math.min(least, ...points.map((entry) => entry.score.low));
+  const best = metric === "snr" ? 1.15 * most([least, ...points.map((entry) => entry.score.high)]) : 1;
+  const span = 1.1 * (best - worst) || 0.01;
+  const fastest = 1.2 * most([1, ...points.map((entry) => base.measured / entry.measured)]);
+  const x = (value) => 860 - (790 * (best - value)) / span;
+  const y = (speedUp) => 260 - (240 * speedUp) / fastest;
+  const text = (left, top, anchor, words) => drawn("text", { x: left, y: top, "text-anchor": anchor }, words);
+  const value = (number) => (metric === "snr" ? `${number.toFixed(0)} dB` : number.toFixed(Math.min(9, 2 - Math.floor(Math.log10(span)))));
+  const mark = (entry, low, middle, high) => {
+    const top = y(base.measured / entry.measured);
+    const tone = entry.outcome === "won" ? "won" : entry.score?.share > 1 ? "missed" : "";
+    const words = `${entry.label}: ${(base.measured / entry.measured).toFixed(2)}×`;
+    const side = x(middle) > 450 ? "end" : "start";
+    return drawn("g", { class: tone }, drawn("title", {}, words),
+      drawn("line", { x1: x(low), x2: x(high), y1: top, y2: top }),
+      drawn("circle", { cx: x(middle), cy: top, r: tone === "won" ? 7 : 4 }),
+      ...(tone === "won" ? [text(x(middle), top - 13, side, `chosen: ${words}`)] : []));
+  };
+  const ticks = [0, 1, 2, 3, 4];
+  byId("plot").append(
+    ...ticks.map((tick) => drawn("line", { class: "grid", x1: 70, x2: 860, y1: y((fastest * tick) / 4), y2: y((fastest * tick) / 4) })),
+    ...ticks.map((tick) => text(60, y((fastest * tick) / 4) + 4, "end", `${((fastest * tick) / 4).toFixed(1)}×`)),
+    ...ticks.map((tick) => text(x(best - (span * tick) / 4), 278, "middle", tick ? value(best - (span * tick) / 4) : "exact")),
+    text(465, 296, "middle", metric),
+    drawn("line", { class: "goal", x1: x(least), x2: x(least), y1: 14, y2: 260 }),
+    text(x(least), 10, "middle", "goal"),
+    mark(base, best, best, best),
+    ...points.toSorted((one, other) => (one.outcome === "won") - (other.outcome === "won"))
+      .map((entry) => mark(entry, entry.score.low, entry.score.value, Math.min(best, entry.score.high))),
+  );
+}
+
 function showSteps() {
   const side = (index) => [element("span", "quiet", `#${index} `), device(plan.subgraphs[index].device)];
   const times = [
@@ -279,6 +328,7 @@ function showOperations() {
 showSummary();
 showPlacement();
 showTimeline();
+showTrade();
 showRace();
 showSteps();
 showOperations();

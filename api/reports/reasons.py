@@ -60,7 +60,9 @@ class Reasons:
             device.id: f"it computes in {device.precisions[0]}, which needs a tolerance of at least "
             f"{policy.LEAST_HALF_TOLERANCE:g}"
             for device in self.devices.values()
-            if device.precisions[0] != "f32" and report.tuning.tolerance < policy.LEAST_HALF_TOLERANCE
+            if device.precisions[0] != "f32"
+            and report.tuning.tolerance < policy.LEAST_HALF_TOLERANCE
+            and report.tuning.accuracy is None
         }
 
     def operations(self) -> list[OperationRow]:

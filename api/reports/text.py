@@ -32,6 +32,7 @@ def render(explanation: Explanation, *, operations: bool = False, only: Collecti
         "Out of use now": [f"{explanation.label(d)}: {why}" for d, why in explanation.avoided.items()],
         "Notes": [line for note in explanation.notes for line in note.splitlines()],
         "Race": report.race(),
+        "Speed against accuracy": report.trade(),
         "Subgraphs": report.subgraphs(),
         "Transfers": report.transfers(),
         "Cuts": report.cuts(),
@@ -59,6 +60,8 @@ def headline(explanation: Explanation) -> str:
 
 
 def accuracy(explanation: Explanation) -> str:
+    if explanation.by_goal:
+        return explanation.verification
     found = "" if explanation.error is None else f"error {wording.error(explanation.error)}, "
     return f"{explanation.verification} ({found}tolerance {explanation.tolerance:g})"
 
@@ -113,6 +116,29 @@ class _Report:
             for entry in self._explanation.race
         ]
         return table(header, rows, header[1:-1])
+
+    def trade(self) -> list[str]:
+        """The plans that an accuracy goal judged, the fastest first, against the fastest exact one."""
+        timed = sorted((x for x in self._explanation.race if x.measured), key=lambda x: x.measured or 0.0)
+        exact = next((each for each in timed if not each.score and not each.outcome.startswith("rej")), None)
+        if exact is None or not any(each.score for each in timed):
+            return []
+        header = "", "plan", "speed-up", "accuracy"
+        rows = [
+            (
+                "chosen"
+                if each.outcome == "won"
+                else "missed"
+                if each.score and not each.score.is_met
+                else "",
+                each.label,
+                f"{(exact.measured or 0.0) / (each.measured or 1.0):.2f}×",
+                str(each.score) if each.score else "exact",
+            )
+            for each in timed
+            if each.score or each is exact or each.outcome == "won"
+        ]
+        return table(header, rows, header[2:3])
 
     def subgraphs(self) -> Iterator[str]:
         subgraphs = self._explanation.subgraphs

@@ -33,7 +33,7 @@ def load(source: Source | Opened, custom_operators: Iterable[CustomOperator] = (
     model = _read(open_source(source), custom)
     model = replace(model, opsets=loadable_opsets(model.opsets, model.operations, model.types))
     if model.opsets[""] < OLDEST:
-        model = _upgrade(model)
+        model = upgraded(model)
     release_pages(model)
     return model
 
@@ -171,8 +171,8 @@ def _metadata(proto: onnx.ModelProto) -> Metadata:
     )
 
 
-def _upgrade(model: Model) -> Model:
-    """The model in the oldest opset that onnxruntime runs, or as it is if onnx cannot convert it."""
+def upgraded(model: Model, opset: int = OLDEST) -> Model:
+    """The model in a later opset, by default onnxruntime's oldest, or as it is if onnx cannot convert it."""
     import onnx.version_converter
 
     # The converter needs the weights' types only, so they pass through it as inputs.
@@ -181,7 +181,7 @@ def _upgrade(model: Model) -> Model:
     hollow = to_proto(replace(align_broadcasts(model), inputs=(*model.inputs, *weights), constants=small))
     try:
         converted = _read(
-            Opened(onnx.version_converter.convert_version(hollow, OLDEST)), model.custom_operators
+            Opened(onnx.version_converter.convert_version(hollow, opset)), model.custom_operators
         )
     except (
         RuntimeError,

@@ -93,6 +93,9 @@ def misfiring_rewrites(model: Model) -> list[str]:
                 names.update((*LAYER_NORM_FUSIONS, "SimplifiedLayerNormFusion"))
             case "QuantizeLinear" | "DequantizeLinear" if _has_negative_scale(model, operation):
                 names.update(_QUANTISED_FUSIONS)
+            # As a Gemm with a float bias, it would no longer be computed in integers.
+            case "MatMul" if all(_is_dequantised(model, name) for name in operation.inputs):
+                names.add("MatMulAddFusion")
             case "Mul" if _scales_integers_to_more_axes(model, operation):
                 names.add("MatMulIntegerToFloatFusion")
     return sorted(names)
@@ -118,6 +121,10 @@ def _is_other_moment(model: Model, power: Operation) -> bool:
     is_averaged = any(reader.op_type == "ReduceMean" for reader in model.readers.get(power.outputs[0], ()))
     exponent = model.constants.get(power.inputs[1])
     return is_averaged and (exponent is None or not np.all(exponent == 2))
+
+
+def _is_dequantised(model: Model, name: str) -> bool:
+    return name in model.producers and model.producers[name].op_type == "DequantizeLinear"
 
 
 def _has_negative_scale(model: Model, operation: Operation) -> bool:

@@ -6,18 +6,32 @@ its own. To add a kind, write its file, and list its proposer here.
 
 from __future__ import annotations
 
-from trivium.tuner.candidates import devices, inexact, pipeline, precision, replicas, settings, splits, tails
+from trivium.tuner.candidates import (
+    devices,
+    inexact,
+    pipeline,
+    precision,
+    quantised,
+    replicas,
+    settings,
+    splits,
+    tails,
+)
 from trivium.tuner.planner import Planner
 from trivium.tuner.search import Proposer
 
 
 def for_latency(planner: Planner) -> dict[str, Proposer]:
     """The most promising first, since the budget may end at any point."""
-    engine_settings = settings.EngineSettings()
+    engine_settings, in_int8 = settings.EngineSettings(), quantised.Quantised()
     proposers: dict[str, Proposer] = {
+        "int8": in_int8.whole,
+        "precision": precision.whole,
         "devices": devices.each_device,
         "inexact": inexact.plain_session,
-        "precision": precision.permitted,
+        "narrow weights": quantised.weights_alone,
+        "int8 in part": in_int8.in_part,
+        "precision in part": precision.in_part,
         "splits": splits.cheapest,
         "tails": tails.accurate_tails,
         "likeliest settings": engine_settings.likeliest,

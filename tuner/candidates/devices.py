@@ -16,7 +16,7 @@ from trivium.tuner.search import Proposals, Search
 def each_device(search: Search) -> Proposals:
     planner, queue = search.planner, []
     for device in planner.engines:
-        if device.precisions[0] == "f32" or search.goal.tolerance >= policy.LEAST_HALF_TOLERANCE:
+        if device.precisions[0] == "f32" or planner.constraints.admits_half:
             specialised, plan = planner.cheapest(device)
             if device in devices_of(plan):
                 queue.append((device, specialised, plan))

@@ -28,7 +28,7 @@ def plain_session(search: Search) -> Proposals:
         for device, own, names in groups_of(start.plan)
     ]
     # Passing on the samples proves little for these rewrites, so the caller must have allowed their error.
-    allowed = asked is not None and asked >= policy.HALF_TOLERANCE
+    allowed = bool(search.verifier.panel) or (asked is not None and asked >= policy.HALF_TOLERANCE)
     candidate = Candidate(
         f"{start.label}, inexact",
         start.specialised,
@@ -42,7 +42,7 @@ def plain_session(search: Search) -> Proposals:
     yield candidate
     error = candidate.trial.overall or candidate.trial.error
     if (
-        not candidate.is_usable
+        not (candidate.is_usable or candidate.trial.by_goal)
         and error is not None
         and error < policy.SAFE_ERROR * policy.UNRELATED
         and candidate.trial.measured

@@ -22,36 +22,55 @@ from trivium.tuner.search import Proposals, Search
 from trivium.tuner.timing import Turn, paired
 
 
-def permitted(search: Search) -> Proposals:
+def whole(search: Search) -> Proposals:
     if _is_permitted(search):
         yield from _each_precision(search)
 
 
+def in_part(search: Search) -> Proposals:
+    if _is_permitted(search):
+        yield from _each_precision(search, in_part=True)
+
+
+def exact_base(search: Search) -> Candidate | None:
+    """The fastest usable plan that has all its bits or, failing that, the fastest that can be varied."""
+    usable = [each for each in search.candidates if each.is_usable and not each.is_in_use]
+    exact = [
+        x
+        for x in usable
+        if not any(s.settings.precision or s.settings.quantisation for s in x.plan.subgraphs)
+    ]
+    working = [each for each in exact if not any(d.id in search.support.lost for d in each.devices)]
+    return min(working, key=lambda each: each.seconds, default=search.base)
+
+
 def hints(search: Search) -> Proposals:
     """Timed only so that the report can say what a looser tolerance would gain."""
-    if not _is_permitted(search):
+    if not _is_permitted(search) and search.verifier.panel is None:
         yield from _each_precision(search)
 
 
 def _is_permitted(search: Search) -> bool:
+    if (panel := search.verifier.panel) is not None:
+        return panel.can_judge(search.planner.specialised)
     chosen, goal = search.planner.constraints.options.tolerance is not None, search.goal
     return chosen and not goal.exact and goal.tolerance >= policy.LEAST_HALF_TOLERANCE
 
 
-def _each_precision(search: Search) -> Proposals:
+def _each_precision(search: Search, *, in_part: bool = False) -> Proposals:
     for device in search.planner.engines:
         for precision in device.precisions:
-            if precision == "f32" or device.emulated or search.spare == 0 or (base := search.base) is None:
+            if precision == "f32" or device.emulated or search.spare == 0 or not (base := exact_base(search)):
                 continue
             refused = search.support.refusals(base.specialised, device)
             costs = search.costs.operations(base.specialised, device.id)
             if not is_hopeless(
                 search, sum(seconds for name, seconds in costs.items() if name not in refused)
             ):
-                yield from _lower(search, base, device, precision)
+                yield from _lower(search, base, device, precision, in_part)
 
 
-def _lower(search: Search, base: Candidate, device: Device, precision: Precision) -> Proposals:
+def _lower(search: Search, base: Candidate, device: Device, precision: Precision, in_part: bool) -> Proposals:
     """Give the device all that it takes at this precision or, if that is not accurate enough, a part."""
     # The options that won at full precision were chosen for its speeds and its rounding.
     settings = dataclasses.replace(search.costs.settings, precision=precision)
@@ -59,7 +78,7 @@ def _lower(search: Search, base: Candidate, device: Device, precision: Precision
     if not regions.movable:
         return
     plan, allowed = regions.plan(regions.movable), _is_permitted(search)
-    whole = Candidate(
+    lowered = Candidate(
         regions.label,
         base.specialised,
         plan,
@@ -70,20 +89,21 @@ def _lower(search: Search, base: Candidate, device: Device, precision: Precision
         timed_if_wrong=True,
         may_win=allowed,
     )
-    yield whole
-    error = whole.trial.error
-    if whole.is_usable or error is None or whole.trial.measured is None:
+    yield lowered
+    error = lowered.trial.error
+    if lowered.is_usable or error is None or lowered.trial.measured is None:
         return
-    least = policy.HALF_TOLERANCE if search.goal.exact else policy.LEAST_HALF_TOLERANCE
-    enough = 10.0 ** math.ceil(math.log10(max(error / policy.SAFE_ERROR, least)))
-    gain, told = base.seconds / whole.seconds, whole.trial.outcome is Outcome.NEEDS_TOLERANCE
-    whole.conclude(Outcome.NEEDS_TOLERANCE, f"{enough:g}")
-    if gain < policy.WORTH_A_HINT:
-        return
-    if not told:
-        hint = f"tolerance={enough:g} would admit {whole.label}: {gain:.2f}× as fast, error {error:.1e}."
-        search.notes.append(hint)
-    if allowed and len(regions.movable) > 1 and search.spare > 0:
+    gain = search.fastest / lowered.seconds
+    if not lowered.trial.by_goal and lowered.trial.outcome is not Outcome.NEEDS_TOLERANCE:
+        least = policy.HALF_TOLERANCE if search.goal.exact else policy.LEAST_HALF_TOLERANCE
+        enough = 10.0 ** math.ceil(math.log10(max(error / policy.SAFE_ERROR, least)))
+        lowered.conclude(Outcome.NEEDS_TOLERANCE, f"{enough:g}")
+        if gain >= policy.WORTH_A_HINT:
+            hint = (
+                f"tolerance={enough:g} would admit {lowered.label}: {gain:.2f}× as fast, error {error:.1e}."
+            )
+            search.notes.append(hint)
+    if in_part and gain >= policy.WORTH_A_HINT and len(regions.movable) > 1 and search.spare > 0:
         yield from regions.propose((yield from _by_worth(search, base, regions)))
 
 
@@ -103,11 +123,11 @@ def _by_worth(search: Search, base: Candidate, regions: Regions) -> Steps[list[i
     for index in best_runs(gains, len(regions), penalty):
         if search.spare > 0:
             yield Step(activity, regions.check_seconds)
-            errors[index] = regions.error(regions.program([index]))
+            errors[index] = regions.share(regions.program([index]))
     safe: list[int] = []
     for index in sorted(errors, key=lambda at: errors[at] ** 2 / max(gains[at], penalty)):
         # The errors of separate regions are close to independent, so their squares add.
-        if search.goal.judge(math.hypot(*(errors[each] for each in (*safe, index))), lossy=True).passes:
+        if math.hypot(*(errors[each] for each in (*safe, index))) <= 1:
             safe.append(index)
     worthwhile = best_runs({index: gains[index] for index in safe}, len(regions), penalty)
     return [index for index in safe if index in worthwhile]

@@ -69,6 +69,9 @@ class Regions:
             logger.info("a region stays where it is: %s", failure)
             return None
 
+    def share(self, program: Program) -> float:
+        return self._search.verifier.share(self._specialised, program)
+
     def error(self, program: Program) -> float:
         return self._search.verifier.check(self._specialised, program, probe=False).error
 

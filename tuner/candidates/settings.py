@@ -48,9 +48,7 @@ class EngineSettings:
                 continue
             main = main_subgraph(start.plan).device
             groups = [
-                (device, dataclasses.replace(settings, precision=settings.precision or own.precision), names)
-                if device == main
-                else (device, own, names)
+                (device, _at_precision_of(own, settings) if device == main else own, names)
                 for device, own, names in groups_of(start.plan)
             ]
             label, plan = (
@@ -60,6 +58,11 @@ class EngineSettings:
             complexity = max(start.complexity, Complexity.SETTINGS)
             yield (candidate := Candidate(label, start.specialised, plan, complexity, lossy=True))
             self._least[start] = min(least, candidate.seconds)
+
+
+def _at_precision_of(start: Settings, settings: Settings) -> Settings:
+    precision = settings.precision or start.precision
+    return dataclasses.replace(settings, precision=precision, quantisation=start.quantisation)
 
 
 def other_settings(search: Search, start: Candidate) -> Iterator[Settings]:

@@ -10,6 +10,7 @@ from typing import Any
 from trivium.graph.errors import DataError, UnsupportedError
 from trivium.partitioner.plan import Subgraph
 from trivium.runtime.program import Program
+from trivium.tuner.goal import Score
 from trivium.tuner.samples import Feed
 from trivium.tuner.verify import accuracy
 
@@ -27,8 +28,13 @@ class Difference:
     is_usual: bool | None = None
     """Whether the answers are to the last bit those of onnxruntime, with its optimiser or without.
     Known only for a model that quantises."""
+    score: Score | None = None
+    miss: str | None = None
+    """Where an accuracy goal decides in place of `error`: how it is missed, or nothing if it is not."""
 
     def __str__(self) -> str:
+        if self.miss:
+            return self.miss
         if self.failure:
             return f"it failed on inputs that the reference takes: {self.failure}"
         return f"{self.tensor!r} {accuracy.describe(self.error)}"

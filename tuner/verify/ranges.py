@@ -73,4 +73,5 @@ def is_unlike(request: Ranges, verified: Ranges) -> bool:
 
 def computes_narrowly(subgraph: Subgraph) -> bool:
     """Whether it computes float32 operations in 16 or 8 bits, and so is right on a narrow range only."""
-    return (subgraph.settings.precision or subgraph.device.precisions[0]) != "f32"
+    settings = subgraph.settings
+    return (settings.precision or subgraph.device.precisions[0]) != "f32" or settings.quantisation is not None

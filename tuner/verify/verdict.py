@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import TYPE_CHECKING
 
 from trivium.tuner import policy
+
+if TYPE_CHECKING:
+    from trivium.tuner.verify.difference import Difference
 
 
 class Verdict(Enum):
@@ -30,6 +34,12 @@ class Goal:
     tolerance: float
     exact: bool = False
     """Whether they must give onnxruntime's own bits, since the model's quantisers amplify any difference."""
+
+    def weigh(self, difference: Difference, *, lossy: bool = False) -> Verdict:
+        """`judge`, unless an accuracy goal has decided."""
+        if difference.miss is not None:
+            return Verdict.WRONG if difference.miss else Verdict.SOUND
+        return self.judge(difference.error, lossy=lossy, is_usual=difference.is_usual)
 
     def judge(self, error: float, *, lossy: bool = False, is_usual: bool | None = None) -> Verdict:
         """A `lossy` plan gets its speed from other arithmetic, so it must leave a margin.

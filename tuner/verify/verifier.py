@@ -21,11 +21,12 @@ from trivium.runtime.program import Program
 from trivium.runtime.specialised import SpecialisedModel, needed_for
 from trivium.tuner import policy
 from trivium.tuner.reasons import Caution
-from trivium.tuner.report import TuningReport
+from trivium.tuner.report import Trial, TuningReport
 from trivium.tuner.samples import Feed, UnfitSamples, rearranged
 from trivium.tuner.verify import accuracy, ranges, rounding
 from trivium.tuner.verify.difference import Culprit, Difference, answers_of, between, worst
 from trivium.tuner.verify.faults import SEARCH_SECONDS
+from trivium.tuner.verify.panel import Panel
 from trivium.tuner.verify.reference import Reference
 from trivium.tuner.verify.regions import Regions, is_explained
 from trivium.tuner.verify.verdict import Goal, Verdict
@@ -46,6 +47,8 @@ class Verifier:
         self.feeds, self.tolerance = feeds, tolerance
         self.made_up = False
         """Whether the feeds are noise, in whose place a first call's inputs could stand."""
+        self.panel: Panel | None = None
+        """Under an accuracy goal, it judges the plans that give up bits, or that miss the tolerance."""
         self.is_repeatable = True
         """Whether two runs of the model agree."""
         self.amplification: float | None = None
@@ -101,6 +104,25 @@ class Verifier:
 
     def check(self, specialised: SpecialisedModel, program: Program, *, probe: bool = True) -> Difference:
         """Without `probe`, only the feeds count: the caller insists on this plan, and gets a note instead."""
+        is_narrow = any(map(ranges.computes_narrowly, program.plan.subgraphs))
+        if self.panel is None or not is_narrow:
+            difference = self._check(specialised, program, probe=probe)
+            if self.panel is None or self.made_up or difference.error <= self.tolerance:
+                return difference
+        if not self.made_up:
+            return self.panel.check(specialised, program)
+        # Noise says nothing of a plan that is calibrated for real data, beyond that it runs.
+        answers = answers_of(program, self._taken(specialised)[:1])
+        return answers if isinstance(answers, Difference) else Difference(miss="")
+
+    def share(self, specialised: SpecialisedModel, program: Program) -> float:
+        """Roughly, the part that a program takes of the error that a lossy plan may have."""
+        if self.panel is None:
+            return self._check(specialised, program, probe=False).error / (policy.SAFE_ERROR * self.tolerance)
+        difference = self.panel.check(specialised, program, roughly=True)
+        return difference.score.share if difference.score else math.inf
+
+    def _check(self, specialised: SpecialisedModel, program: Program, *, probe: bool) -> Difference:
         self.prepare()
         if not self.is_repeatable:
             return self._check_around_random(specialised, program.plan)
@@ -191,6 +213,18 @@ class Verifier:
                 "More samples= would show that."
             )
         report.notes = list(dict.fromkeys([*report.notes, *notes]))
+
+    def describe_goal(self, report: TuningReport, specialised: SpecialisedModel, trial: Trial) -> None:
+        """As `describe`, for a plan that the panel has passed."""
+        assert self.panel is not None
+        feeds = [] if self.made_up else [feed for feed in self.panel.feeds if specialised.takes(feed)]
+        report.error, report.score = trial.error if feeds else None, trial.score
+        report.ranges = ranges.joined(map(ranges.ranges_of, feeds))
+        report.is_finite = self.is_finite if self.is_prepared else True
+        if trial.score is not None:
+            report.verification = f"{trial.score}, on {trial.score.samples} samples that did not calibrate it"
+        else:
+            report.verification = "too few real inputs here to measure the goal, so live requests are checked"
 
     def caution(self, overall: float | None) -> str | None:
         """What the user must know if the model amplifies rounding. `overall` is as in `Difference`."""
@@ -302,7 +336,13 @@ def verifier_for(
     """It checks on the feeds, and on the requests that earlier plans got wrong."""
     new = [each for each in constraints.counterexamples if not any(each is feed for feed in feeds)]
     reference = Reference(constraints.inventory, compiler, constraints.settings)
-    return Verifier(source, [*feeds, *new], constraints.tolerance, reference, compiler)
+    if constraints.goal is None:
+        return Verifier(source, [*feeds, *new], constraints.tolerance, reference, compiler)
+    # A goal takes many samples, of which a few show enough about a plan that gives up nothing.
+    verifier = Verifier(source, [*feeds[:_ENOUGH_FEEDS], *new], constraints.tolerance, reference, compiler)
+    whole = needed_for(source, source.outputs)
+    verifier.panel = Panel(constraints.goal, whole, [*feeds, *new], constraints.tolerance, reference)
+    return verifier
 
 
 def _is_elsewhere(subgraph: Subgraph) -> bool:

@@ -59,7 +59,7 @@ def test_names_stay_data_and_nothing_is_fetched(source):
 def test_a_browser_shows_names_as_text(source, tmp_path):
     browser = shutil.which("chromium") or shutil.which("google-chrome")
     if browser is None:
-        pytest.skip("there is no chromium on the path")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("there is no chromium on the path")
     (tmp_path / "page.html").write_text(source, encoding="utf-8")
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
     flags += " disable-component-update dump-dom"
