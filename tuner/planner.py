@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from trivium.graph.errors import DataError, UnsupportedError
 from trivium.graph.fingerprint import fingerprint
@@ -82,7 +82,7 @@ class Planner:
         if anchor is None and (winner := self._profiled_winner()):
             return winner
         options, failure = [], None
-        for rank, form in enumerate(self.forms):
+        for rank, form in enumerate(self._forms_in_turn()):
             try:
                 choices = self.support.choices(form)
                 plan = self.costs.cheapest(form, choices, anchor)
@@ -104,6 +104,8 @@ class Planner:
                     plan,
                 )
             )
+            if not choices.unhonoured and choices.wishes.keys() >= plan.placement.keys():
+                break  # All is where the caller wants it, so no other form need be worked out.
         if not options:
             assert failure is not None
             raise failure
@@ -134,6 +136,10 @@ class Planner:
             notes=notes,
             profile=self._profile(specialised).dumps(),
         )
+
+    def _forms_in_turn(self) -> Iterator[SpecialisedModel]:
+        yield self._forms[0] if self._forms else self.specialised
+        yield from self.forms[1:]
 
     def _profiled_winner(self) -> tuple[SpecialisedModel, Plan] | None:
         """The plan that won when the profile was made, if all that the caller asks now allows it."""

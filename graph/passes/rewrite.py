@@ -14,6 +14,7 @@ from trivium.graph.model import Model, Operation, ValueType
 from trivium.graph.onnx.types import merge
 from trivium.graph.operators import is_random
 from trivium.graph.opsets import OLDEST, loadable_opsets
+from trivium.graph.passes import decoder_forms
 from trivium.graph.passes.fold import fold
 from trivium.graph.passes.forms import Draft, Inapplicable, Rule, require, rules
 
@@ -36,7 +37,8 @@ class Form:
 
 def equivalent_forms(model: Model, operation: Operation) -> Sequence[Form]:
     """The operation's forms, best first. More apply once shapes are static."""
-    forms = (write_form(model, operation, name, rule) for name, rule in rules(operation).items())
+    offered = {**decoder_forms.RULES.get((operation.domain, operation.op_type), {}), **rules(operation)}
+    forms = (write_form(model, operation, name, rule) for name, rule in offered.items())
     return [form for form in forms if form]
 
 
