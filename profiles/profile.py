@@ -113,10 +113,10 @@ class Profile:
         )
 
     def dumps(self) -> str:
-        return _FORMAT.dumps(_to_file(self))
+        return _oldest_format(self).dumps(_to_file(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        _FORMAT.save(path, _to_file(self))
+        _oldest_format(self).save(path, _to_file(self))
 
     @staticmethod
     def loads(data: bytes | str) -> Profile:
@@ -207,6 +207,14 @@ class _File(msgspec.Struct, frozen=True, kw_only=True):
 
 # Version 2 only adds fields that have defaults.
 _FORMAT = Format("profile", 2, _File, {1: dict})
+
+
+def _oldest_format(profile: Profile) -> Format[_File]:
+    """A profile that needs nothing of version 2 is written as version 1, which every release opens."""
+    is_plain = not any(
+        model.winner or any(each.settings.quantisation for each in model.regions) for model in profile.models
+    )
+    return Format("profile", 1, _File) if is_plain else _FORMAT
 
 
 def _to_file(profile: Profile) -> _File:

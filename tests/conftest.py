@@ -1,6 +1,8 @@
 """Settings and fixtures for every test."""
 
 import os
+import platform
+import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -44,6 +46,17 @@ def gpu():
         if isinstance(device, Device):
             return device
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no GPU and no stand-in: {found}")
+
+
+@pytest.fixture(scope="session")
+def qnn():
+    """Needs Qualcomm's simulator. Where that has a wheel, its absence fails under CI."""
+    from trivium.providers import registry
+
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pytest.skip("Qualcomm's simulator is for x86-64 Linux")
+    if not any(each.id == "onnxruntime:qnn" for each in registry.discover(True, ["onnxruntime"]).on_request):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs onnxruntime-qnn")
 
 
 @pytest.fixture(scope="session")

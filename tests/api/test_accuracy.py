@@ -134,9 +134,9 @@ def int8_plan(integer_device, tmp_path):
 @pytest.mark.parametrize(
     ("model", "shape"), [(network(), (64, WIDTH)), (CONVOLUTIONS, (1, 3, 32, 32))], ids=["dense", "conv"]
 )
-def test_an_int8_plan_runs_within_its_goal_on_each_engine(int8_plan, gpu, device, model, shape):
+def test_an_int8_plan_runs_within_its_goal_on_each_engine(request, int8_plan, gpu, device, model, shape):
     if device.endswith("qnn"):
-        pytest.importorskip("onnxruntime_qnn", reason="it has no wheel for this machine")
+        request.getfixturevalue("qnn")
     plan = int8_plan(model, inputs(8, shape), device)
     graph = trivium.compile(
         model, plan=plan, emulate=True, devices=[device], samples=inputs(8, shape, first=20)

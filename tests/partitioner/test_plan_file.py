@@ -10,6 +10,7 @@ import pytest
 
 from tests.partitioner.problems import CPU, GPU, problem_of, task
 from trivium.graph.errors import DataError
+from trivium.graph.quantisation.recipe import Layer, Quantisation, Rounded, Rounding
 from trivium.partitioner.assemble import from_groups
 from trivium.partitioner.check import check_plan
 from trivium.partitioner.plan_file import SavedBucket, SavedPlan, dumps, load, loads, save
@@ -52,6 +53,14 @@ def test_version_2_holds_buckets():
     assert load(FIXTURE.with_name("plan-v2.json")) == loads(dumps(BUCKETED)) == BUCKETED
     with pytest.raises(DataError, match=r"buckets\[0\].least_work"):
         loads(dumps(BUCKETED).replace('"least_work": 100', '"least_work": -1'))
+
+
+def test_version_2_holds_a_goal_and_its_calibration():
+    saved = load(FIXTURE.with_name("plan-v2-quantised.json"))
+    layer = Layer("conv", 4, Rounding(0.5, 3), "AACAPw==", "AAAAQA==", "AABAQA==", Rounding(0.25))
+    assert saved.subgraphs[0].settings.quantisation == Quantisation((layer,), (Rounded("x", Rounding(2.0)),))
+    assert saved.accuracy == {"": {"cosine": 0.99}}
+    assert loads(dumps(saved)) == saved
 
 
 def test_a_saved_plan_rebuilds_the_plan(tmp_path):

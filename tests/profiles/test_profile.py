@@ -33,6 +33,15 @@ def test_version_1_is_read_and_written_as_it_was(tmp_path):
     assert (tmp_path / "again.json").read_bytes() == TEXT.encode()
 
 
+def test_version_2_holds_the_winner(tmp_path):
+    profile = Profile.load(FIXTURES / "profile-v2.json")
+    winner = profile.models[0].winner
+    assert (winner.tolerance, winner.accuracy, winner.overlap) == (1e-4, {"": {"top1": 0.99}}, True)
+    assert [each.operation for each in winner.regions[0].settings.quantisation.layers] == ["conv"]
+    profile.save(tmp_path / "again.json")
+    assert (tmp_path / "again.json").read_bytes() == (FIXTURES / "profile-v2.json").read_bytes()
+
+
 @pytest.mark.parametrize(("live", "saved"), [(Device, DeviceRecord), (Settings, SettingsRecord)])
 def test_a_new_field_needs_a_decision_about_the_format(live, saved):
     # These say how one process uses a device, and nothing about the device.

@@ -82,6 +82,35 @@ def test_a_wrong_region_of_such_a_model_is_still_found(made_up):
     assert "m13_op" in lost and len(lost) <= 12
 
 
+def test_such_a_model_stays_on_the_gpu_with_its_shape_arithmetic(gpu):
+    layers = " ".join(
+        f"m{i} = MatMul(s{i}, w) r{i} = Reshape(m{i}, sizes) s{i + 1} = Sin(r{i})" for i in range(24)
+    )
+    text = f"g (float[n, 128] s0) => (s24) {{ sizes = Shape(s0) {layers} }}"
+    graph = trivium.compile(parse(text, w=normal(128, 128, scale=0.25)), prefer="wgpu", emulate=True)
+    with pytest.warns(RuntimeWarning, match="amplifies rounding"):
+        graph.run({"s0": normal(32, 128)})
+    assert graph.devices == ["gpu"]
+
+
+@pytest.mark.parametrize("device", ["openvino:cpu", "wgpu:0"])
+def test_an_exact_engine_is_accepted_where_the_model_lets_the_reference_round(gpu, device):
+    codes = np.random.default_rng(0).integers(0, 256, (64, 4, 16), np.uint8)
+    scales, x = normal(64 * 4, scale=0.1), normal(8, 128, seed=1)
+    model = parse(
+        """g (float[8, 128] x) => (float[8, 64] y) {
+            y = com.microsoft.MatMulNBits<K = 128, N = 64, bits = 4, block_size = 32, accuracy_level = 4>(
+                x, codes, scales) }""",
+        codes=codes,
+        scales=scales,
+    )
+    model.opset_import.add(domain="com.microsoft", version=1)
+    weights = (np.stack([codes & 15, codes >> 4], -1).reshape(-1, 32) - 8.0) * scales[:, None]
+    graph = trivium.compile(model, samples=[{"x": x}], prefer=device, emulate=True, budget=0)
+    assert [each.device.id for each in graph.plan.subgraphs] == [device]
+    assert error(graph.run({"x": x})["y"], np.float32(x @ weights.reshape(64, 128).T)) < 1e-4
+
+
 def test_an_ordinary_model_and_an_exact_tie_get_no_warning():
     assert "amplifies" not in trivium.compile(perceptron(), prefer="openvino:cpu", budget=0).explain()
     model = parse("g (float[64] x) => (y) { q = Div(x, d) y = Floor(q) }", d=np.float32(41))

@@ -1,9 +1,6 @@
 """Qualcomm's NPU: its real compiler and its float16 arithmetic, on its simulator."""
 
 import io
-import os
-import platform
-import sys
 import zipfile
 from pathlib import Path
 
@@ -19,15 +16,7 @@ from trivium.providers.isolation.trials import trial_compile
 QNN = "onnxruntime:qnn"
 CONVOLUTION = "(float[1, 8, 6, 6] x) => (y) { c = Conv<pads = [1, 1, 1, 1]>(x, w) y = Relu(c) }"
 
-pytestmark = pytest.mark.skipif(
-    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="the simulator is for x86-64 Linux"
-)
-
-
-@pytest.fixture(autouse=True)
-def _simulator():
-    if not any(device.id == QNN for device in registry.discover(True, ["onnxruntime"]).on_request):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs onnxruntime-qnn")
+pytestmark = pytest.mark.usefixtures("qnn")
 
 
 def test_it_is_an_emulated_npu_that_is_never_offered_unasked():
