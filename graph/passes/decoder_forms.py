@@ -16,7 +16,7 @@ _UNDERSTOOD = frozenset(
 
 def _group_query_attention(draft: Draft) -> list[str]:
     """The cache is written by a product with rows of ones and zeros, which an NPU can do too."""
-    add, get, shape = draft.add, draft.attributes.get, draft.type.shape or ()
+    add, get, shape = draft.add, draft.attributes.get, list(draft.type.shape or ())
     require(draft.opset >= 13 and draft.type.dtype == np.float32 and draft.attributes.keys() <= _UNDERSTOOD)
     require(draft.optional(3) and not any(draft.inputs[9:]) and not any(draft.operation.outputs[3:]))
     require(
@@ -55,8 +55,8 @@ def _group_query_attention(draft: Draft) -> list[str]:
         add("Reshape", add("Cast", draft.inputs[5], to=TensorProto.INT64), [-1, 1]),
     )
     # A first prompt starts at 0, and may be padded at its end. Any other step ends at its last position.
-    is_later = add("Cast", add("Greater", total, fresh), to=TensorProto.INT64)
-    start = add("Mul", add("Sub", add("Add", last, [1]), fresh), is_later)
+    later = add("Sub", add("Add", last, [1]), fresh)
+    start = add("Where", add("Greater", total, fresh), later, draft.integers(np.array(0)))
     places, columns = add("Add", start, counting(fresh)), counting(length)
     if get("do_rotary"):
         queries, keys = (_rotated(draft, each, places, width) for each in (queries, keys))
@@ -65,11 +65,13 @@ def _group_query_attention(draft: Draft) -> list[str]:
     cache_places = add("Reshape", columns, [1, 1, -1, 1])
     chosen = add("Cast", add("Equal", cache_places, add("Unsqueeze", places, [1, 2])), to=TensorProto.FLOAT)
     is_past = add("Less", cache_places, add("Unsqueeze", start, [2, 3]))
-    pads = add("Mul", add("Sub", length, cached), [0, 0, 0, 0, 0, 0, 1, 0])
-    keys, values = (
-        add("Where", is_past, add("Pad", past, pads), add("MatMul", chosen, new))
-        for past, new in zip(draft.inputs[3:5], (keys, values), strict=True)
-    )
+
+    def extended(past: str, new: str) -> str:
+        written = add("MatMul", chosen, new)
+        beyond = add("Slice", written, add("Reshape", cached, [1]), add("Reshape", length, [1]), [2])
+        return add("Where", is_past, add("Concat", past, beyond, axis=2), written)
+
+    keys, values = map(extended, draft.inputs[3:5], (keys, values))
 
     grouped = add("Reshape", queries, [0, shared, heads // shared, -1, width])
     scores = add("MatMul", grouped, add("Unsqueeze", add("Transpose", keys, perm=[0, 1, 3, 2]), [2]))
@@ -90,7 +92,7 @@ def _group_query_attention(draft: Draft) -> list[str]:
 
 
 def _rotated(draft: Draft, x: str, places: str, width: int) -> str:
-    add, table = draft.add, draft.model.types[draft.inputs[7]].shape or ()
+    add, table = draft.add, list(draft.model.types[draft.inputs[7]].shape or ())
     require(len(table) == 2 and isinstance(table[1], int))
     half, is_interleaved = int(table[1] or 0), draft.attributes.get("rotary_interleaved")
     cos, sin = (add("Unsqueeze", add("Gather", each, places), [1]) for each in draft.inputs[7:9])
