@@ -10,8 +10,9 @@ from trivium.graph.state.caches import Cache, find_caches, reads_only_shape
 from trivium.partitioner.plan import Plan, Subgraph
 from trivium.partitioner.state import state_homes
 from trivium.providers.interface import HOST, Executable, Memory
+from trivium.providers.refusal import RefusedValuesError
 from trivium.runtime import forks
-from trivium.runtime.frame import Frame, Residence, Span, StepFailure
+from trivium.runtime.frame import Frame, Residence, Span, StepFailure, StepRefusal
 from trivium.runtime.program import Program
 from trivium.runtime.specialised import SpecialisedModel
 from trivium.runtime.state import Frames, Held, Home, Resident, fetch, settle
@@ -129,9 +130,10 @@ class StatefulProgram(Program):
         try:
             settle(state, self.homes)
             frame = self._shared or self._frame_for(state)
-        except DeviceError as error:
+        except (DeviceError, RefusedValuesError) as error:
             devices = (each.device for each in self.plan.subgraphs if each.device.space != HOST)
-            raise StepFailure(str(error), frozenset(device.id for device in devices)) from error
+            kind = StepFailure if isinstance(error, DeviceError) else StepRefusal
+            raise kind(str(error), frozenset(device.id for device in devices)) from error
         return frame, [state[name].value if name in state else given[name] for name in self.model.inputs]
 
     def _frame_for(self, state: Mapping[str, Held]) -> Frame:

@@ -48,6 +48,8 @@ class _Request:
     feed: Feed
     answer: Feed
     ranges: Ranges
+    is_doubtful: bool = False
+    """Set by its check, as in `Observation`."""
 
 
 @dataclass
@@ -115,9 +117,9 @@ class LiveChecks:
                 raise DataError(str(error)) from error
             finally:
                 self._ledger.check_seconds += time.perf_counter() - start
-            if cause is None:
+            if cause is None and not request.is_doubtful:
                 return
-            if not overflows:
+            if cause and not overflows:
                 route.distrust(plan, request.feed, cause)
             trust.overflows |= overflows
         devices = " and ".join(sorted(plan.narrow_devices))
@@ -179,6 +181,7 @@ class LiveChecks:
         if (panel := verifier.panel) and plan.is_judged_by_goal:
             seen = trust.observations[-_MOST_OBSERVATIONS:]
             cause = panel.miss(request.answer, panel.expected[0], seen, alone=True)
+            request.is_doubtful = seen[-1].is_doubtful
             trust.observations = trust.observations if cause else seen
         else:
             difference = verifier.judge(plan.specialised, plan.plan, {0: request.answer})
@@ -192,7 +195,8 @@ class LiveChecks:
         if cause:
             self._ledger.failed_checks += 1
             return cause
-        trust.ranges = joined([trust.ranges, request.ranges])
+        if not request.is_doubtful:
+            trust.ranges = joined([trust.ranges, request.ranges])
         if caution:
             self._ledger.warn(Caution.AMPLIFIES, caution)
         return None

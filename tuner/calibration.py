@@ -82,10 +82,12 @@ def _observing(model: Model, watched: Sequence[_Channels]) -> Model:
 
     def observe(name: str) -> None:
         for is_spatial in (each for each in (False, True) if (name, each) in watched):
+            # Before opset 11, an axis cannot be counted from the end.
+            last = len(model.types[name].shape or ()) - 1
             rows = (
                 builder.add("Reshape", name, [0, 0, -1])
                 if is_spatial
-                else builder.add("Flatten", name, axis=-1)
+                else builder.add("Flatten", name, axis=last)
             )
             axes = [0, 2] if is_spatial else [0]
             outputs[name, is_spatial] = [

@@ -25,6 +25,7 @@ _EXAMPLES = "{'cosine': 0.99}, {'top1': 0.99}, {'snr': 30}, the same by output n
 _NORMAL_QUANTILE = 1.645
 """Each end of an interval is passed one time in twenty."""
 _MOST_DECIBELS = 300.0
+_MOST_ROWS = 0.5
 
 
 class Score(msgspec.Struct, frozen=True):
@@ -65,6 +66,8 @@ class Observation:
     """The worst output's error over its signal, in power."""
     is_gross: bool = False
     """Whether it is so far out that it counts against the plan by itself."""
+    is_doubtful: bool = False
+    """Whether most of its labels differ. That proves nothing: a sound plan changes one now and then."""
 
 
 @dataclass(frozen=True)
@@ -123,9 +126,12 @@ class AccuracyGoal:
                     seen.losses[name, metric] = loss
                     if metric != "top1" or ours is None:
                         seen.is_gross |= loss > policy.GROSS_LOSS * _loss_at(metric, least)
-                    elif wanted.dtype.kind not in "biu":
+                    elif wanted.dtype.kind in "biu":
+                        seen.is_doubtful |= loss > _MOST_ROWS
+                    else:
                         seen.shifts[name] = _shift(ours, theirs)
-                        seen.is_gross |= _loses_clear_winners(ours, theirs) > policy.GROSS_LOSS * (1 - least)
+                        gross = min(policy.GROSS_LOSS * (1 - least), max(_MOST_ROWS, 1 - least))
+                        seen.is_gross |= _loses_clear_winners(ours, theirs) > gross
         if self.function is not None:
             is_refused = not self.function(dict(answer), {name: expected[name] for name in answer})
             seen.losses, seen.is_gross = {(name, ""): float(is_refused) for name in answer}, is_refused
@@ -139,9 +145,7 @@ class AccuracyGoal:
             return Score(
                 "accepted", "", accepted, max(0.0, accepted - 3 / len(seen)), 1.0, 1.0, len(seen), share
             )
-        keys = dict.fromkeys(key for each in seen for key in each.losses)
-        scores = (self._score(output, metric, seen, references) for output, metric in keys)
-        return max(scores, key=lambda each: each.share, default=None)
+        return max(self._scores(seen, references), key=lambda each: each.share, default=None)
 
     def refutation(self, seen: Sequence[Observation]) -> str | None:
         """Why these answers, which may be few, show that the goal is missed. The latest comes last."""
@@ -149,8 +153,21 @@ class AccuracyGoal:
             if self.function is not None:
                 return "the accuracy function refuses its answer"
             return f"its answer is far from the goal: {self.score(seen[-1:]) or 'it has another form'}"
-        score = self.score(seen) if len(seen) >= policy.LEAST_SAMPLES else None
-        return f"on {len(seen)} requests it has {score}" if score and score.high < score.least else None
+        scores = self._scores(seen, ()) if len(seen) >= policy.LEAST_SAMPLES and not self.function else []
+        missed = [score for score in scores if score.high < score.least]
+        return f"on {len(seen)} requests it has {missed[0]}" if missed else None
+
+    def is_implied_by(self, other: AccuracyGoal, outputs: Sequence[str]) -> bool:
+        """Whether a plan that meets the other goal meets this one. An output with no metric is exact."""
+        pairs = ((self._metrics(name), other._metrics(name)) for name in outputs)
+        return all(
+            not theirs or (bool(ours) and all(theirs.get(metric, 0) >= ours[metric] for metric in ours))
+            for ours, theirs in pairs
+        )
+
+    def _scores(self, seen: Sequence[Observation], references: Sequence[Outputs]) -> list[Score]:
+        keys = dict.fromkeys(key for each in seen for key in each.losses)
+        return [self._score(output, metric, seen, references) for output, metric in keys]
 
     def _metrics(self, output: str) -> dict[str, float]:
         return self.spec.get("", {}) | self.spec.get(output, {})

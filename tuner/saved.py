@@ -13,6 +13,8 @@ from trivium.partitioner.plan_file import SavedPlan
 from trivium.providers.interface import Device
 from trivium.runtime.plans import arrange, skeleton
 from trivium.runtime.specialised import SpecialisedModel, needed_for
+from trivium.tuner import policy
+from trivium.tuner.goal import AccuracyGoal
 from trivium.tuner.inventory import Inventory, matches
 from trivium.tuner.support import Support
 
@@ -94,3 +96,16 @@ def _find(device_id: str, inventory: Inventory) -> Device:
     if device is None or not inventory.allows(device):
         raise DeviceError(inventory.absence(f"the plan needs {device_id!r}, which", [device_id]))
     return device
+
+
+def check_goal(plan: SavedPlan, goal: AccuracyGoal, source: Model) -> None:
+    """For a caller with no samples to show that the plan meets their goal."""
+    plans = [plan, *(bucket.plan for bucket in plan.buckets)]
+    is_narrow = any(x.settings.precision or x.settings.quantisation for each in plans for x in each.subgraphs)
+    is_narrow |= any("f32" not in device.precisions for each in plans for device in each.devices)
+    is_implied = bool(plan.accuracy) and goal.is_implied_by(AccuracyGoal.parse(plan.accuracy), source.outputs)
+    if is_narrow and goal.function is None and not is_implied:
+        raise DataError(
+            "the plan uses fewer than 32 bits, and was not tuned to this accuracy goal or a stricter one. "
+            f"Pass at least {policy.LEAST_SAMPLES} samples= to check it on, or leave accuracy out."
+        )

@@ -86,10 +86,12 @@ class Tuner:
     def check_samples(self, samples: Sequence[Feed]) -> None:
         """An accuracy goal needs real samples, unless a plan for it is at hand."""
         options, count = self.constraints.options, len({record.digest([feed]) for feed in samples})
-        if options.accuracy is None or options.plan or options.profile or count >= policy.LEAST_SAMPLES:
+        if options.accuracy is None or options.profile or count >= policy.LEAST_SAMPLES:
             return
+        if options.plan is not None:
+            return saved.check_goal(options.plan, options.accuracy, self.source)
         known = self.recorded(Workload.without_inputs())
-        if samples or not (known.budget or known.has_fixed_plans):
+        if samples or not (known.winners or known.has_fixed_plans):
             given = f"{count or 'no'} different one{' was' if count == 1 else 's were'} given"
             raise DataError(
                 f"accuracy needs at least {policy.LEAST_SAMPLES} real samples, and better 64, to "
@@ -312,6 +314,8 @@ class Tuner:
         rival = in_use if in_use is not None and workload.is_rivalled_by(in_use.specialised) else None
         wanted = min(budget.seconds, self.constraints.options.budget)
         good_enough = earlier.is_finished(wanted) or (wanted == 0 and earlier.checkpoint is not None)
+        # A search that cannot calibrate must not take the place of one that could.
+        good_enough |= earlier.has_own_plan and self.constraints.lacks_samples(workload)
         if good_enough and not workload.untuned:
             yield Step("loading the cached plan", self.compile_seconds * earlier.has_own_plan)
             if winners := self._revive(workload, key, earlier, rival):

@@ -221,6 +221,8 @@ class Tuning:
         if self._key is None or search.disturbed or search.support.lost or exiting.is_set():
             return
         budget = min(self._constraints.options.budget, sys.float_info.max) if search.budget.seconds else 0.0
+        if self._constraints.lacks_samples(self._workload):
+            budget = min(budget, sys.float_info.min)  # A caller who has samples is to search again.
         members = search.best.members
         record.update(
             self._constraints.store,

@@ -121,6 +121,10 @@ class Constraints:
         typical = default_profile(Device("reference", "cpu", "", role="reference"), self.settings.threads)
         return sum(estimate(specialised.sized, typical).values()) < policy.TINY_SECONDS
 
+    def lacks_samples(self, workload: Workload) -> bool:
+        """Whether it has too few real inputs to look for the plans that an accuracy goal allows."""
+        return self.goal is not None and not workload.traffic and len(workload.samples) < policy.LEAST_SAMPLES
+
     def gains_nothing(self, specialised: SpecialisedModel) -> bool:
         """Whether it just stays on the reference, with no other engine imported."""
         # In this order, since finding the reference imports its engine.

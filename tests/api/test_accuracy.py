@@ -11,6 +11,7 @@ import trivium
 from tests.graphs import expected, normal, parse
 from tests.inspecting import settle
 from trivium.cli import main
+from trivium.tuner.goal import AccuracyGoal
 
 COSINE = {"cosine": 0.999}
 WIDTH = 256
@@ -224,3 +225,57 @@ def test_the_command_line_profiles_and_deploys_to_a_goal(integer_device, tmp_pat
     )
     assert there["subgraphs"][0]["settings"] == here["subgraphs"][0]["settings"] != {}
     assert exact["subgraphs"][0]["settings"] == {}
+
+
+def test_a_request_that_refuted_a_plan_refutes_every_later_one(integer_device):
+    model, outlier = network(), {"x": 1000 * inputs(1)[0]["x"]}
+    graph = trivium.compile(model, samples=inputs(16), accuracy=COSINE, **integer_device)
+    with pytest.warns(RuntimeWarning, match="far from the goal"):
+        graph.run(outlier)
+    graph.tune()
+    assert cosine(graph, model, [outlier]) >= 0.999
+
+
+def test_a_process_without_samples_starts_after_a_plan_was_refuted_and_spoils_no_later_search(integer_device):
+    model, options = network(), {"accuracy": COSINE, **integer_device}
+    with pytest.warns(RuntimeWarning, match="far from the goal"):
+        trivium.compile(model, samples=inputs(8), **options).run({"x": 1000 * inputs(1)[0]["x"]})
+    assert cosine(trivium.compile(model, **options), model, inputs(2, first=50)) >= 0.999
+    assert quantised_layers(trivium.compile(model, samples=inputs(8), **options))
+
+
+def test_a_longer_budget_without_samples_keeps_the_calibrated_plan(integer_device):
+    trivium.compile(network(), samples=inputs(8), accuracy=COSINE, **integer_device)
+    assert quantised_layers(trivium.compile(network(), accuracy=COSINE, **integer_device | {"budget": 60}))
+
+
+def test_a_plan_for_a_looser_goal_needs_samples(int8_plan):
+    plan = int8_plan(network(), inputs(8), "onnxruntime:cpu")
+    assert quantised_layers(trivium.compile(network(), plan=plan, accuracy={"y": {"cosine": 0.9}}))
+    for goal in ({"cosine": 0.999}, {"snr": 10}):
+        with pytest.raises(trivium.DataError, match="not tuned to this accuracy goal"):
+            trivium.compile(network(), plan=plan, accuracy=goal)
+
+
+def test_a_model_of_an_old_opset_is_calibrated(integer_device):
+    model = network()
+    model.opset_import[0].version = 9
+    graph = trivium.compile(model, samples=inputs(8), accuracy=COSINE, **integer_device)
+    assert quantised_layers(graph) and cosine(graph, model, inputs(2, first=50)) >= 0.999
+
+
+def test_labels_for_inputs_beyond_the_calibration_are_exact(integer_device, tmp_path):
+    text = "g (float[64, 256] x) => (y) { a = MatMul(x, w)  y = ArgMax <axis = 1, keepdims = 0> (a) }"
+    model, feed = parse(text, w=normal(WIDTH, WIDTH)), {"x": np.exp(8 * inputs(1)[0]["x"])}
+    plan = tmp_path / "plan.json"
+    trivium.compile(model, samples=inputs(64), accuracy={"top1": 0.8}, **integer_device).save_plan(plan)
+    graph = trivium.compile(model, plan=plan)
+    assert quantised_layers(graph)
+    for _ in range(2):
+        np.testing.assert_array_equal(graph.run(feed)["y"], expected(model, feed)["y"])
+
+
+def test_live_requests_refute_any_metric_of_a_goal():
+    goal, wanted = AccuracyGoal.parse({"top1": 0.99, "cosine": 0.99}), np.float32([[10, 0]])
+    seen = [goal.observe({"y": np.float32([[10, 3]])}, {"y": wanted})] * 8
+    assert "cosine of 'y' 0.95" in goal.refutation(seen)

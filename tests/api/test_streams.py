@@ -11,10 +11,13 @@ import pytest
 import trivium
 from tests.decoders import HEAD, HEADS, KINDS, decoder, looped, steps
 from tests.graphs import expected, normal, parse
+from tests.inspecting import settle
 from trivium.profiles.estimate import default_profile
 from trivium.profiles.machine import Machine
 from trivium.profiles.profile import Profile
+from trivium.providers.refusal import RefusedValuesError
 from trivium.providers.wgpu.memory import WgpuMemory
+from trivium.tuner import policy
 from trivium.tuner.verify.accuracy import error
 
 RECURRENT = parse(
@@ -60,7 +63,8 @@ def test_a_stream_gives_the_answers_of_a_loop(kind, place):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_bytes_copied_for_a_token_do_not_grow_with_the_cache(kind, monkeypatch):
-    """Only the mask, which the caller gives whole, is left out of the count."""
+    """Only the mask, which the caller gives whole, is left out of the count. So are live checks."""
+    monkeypatch.setenv("TRIVIUM_DISABLE", "isolation,checks")
     model, copied = decoder(kind), []
     upload, download_all = WgpuMemory.upload, WgpuMemory.download_all
 
@@ -267,3 +271,44 @@ def test_a_binding_with_one_buffer_for_past_and_present_is_written_in_place(monk
         assert error(binding.get_outputs()[-1].numpy(), logits) <= 1e-4
     for name, room in rooms.items():
         assert error(room[:, :, :7].copy(), state[name]) <= 1e-4 and (room[:, :, 20:] == 7).all()
+
+
+@pytest.mark.parametrize("place", ["onnxruntime", "wgpu"])
+def test_a_rejected_mask_leaves_the_cache_as_it_was(place):
+    model = decoder("group_query")
+    feeds, stream = list(steps(model, [3, 1, 1])), trivium.compile(model, **PLACES[place]).stream()
+    stream.run(feeds[0]), stream.run(feeds[1])
+    with pytest.raises(trivium.DataError):
+        stream.run(feeds[2] | {"attention_mask": 0 * feeds[2]["attention_mask"]})
+    assert error(stream.run(feeds[2])["logits"], looped(model, feeds)[0][2]) <= 1e-4
+
+
+@pytest.mark.parametrize("place", ["onnxruntime", "wgpu"])
+def test_live_checks_ignore_what_lies_past_a_shorter_sequences_end(place, monkeypatch):
+    monkeypatch.setattr(policy, "CHECKING_SHARE", 1e6)
+    monkeypatch.setattr(policy, "LOOKING_SHARE", 1e6)
+    model = decoder("group_query")
+    feeds, graph = list(steps(model, [6, 1, 1, 1], batch=2)), trivium.compile(model, **PLACES[place])
+    stream = graph.stream()
+    for feed in feeds:
+        feed["attention_mask"][1, -4:] = 0
+    for feed, logits in zip(feeds, looped(model, feeds)[0], strict=True):
+        assert error(stream.run(feed)["logits"][:, :2], logits[:, :2]) <= 1e-4
+        settle()
+    assert graph.statistics().checks > 1 and graph.statistics().failed_checks == 0
+
+
+def test_a_cache_that_the_gpu_will_not_hold_goes_on_elsewhere(monkeypatch):
+    model, upload = decoder("concat"), WgpuMemory.upload
+    feeds, graph = list(steps(model, [3, 1, 1])), trivium.compile(model, emulate=True, prefer="wgpu")
+    wanted, first = looped(model, feeds)[0], graph.stream()
+    first.run(feeds[0]), first.run(feeds[1])
+
+    def refusing(self, array, buffer):
+        if array.ndim == 4:
+            raise RefusedValuesError("it is larger than a binding")
+        upload(self, array, buffer)
+
+    monkeypatch.setattr(WgpuMemory, "upload", refusing)
+    assert error(graph.stream().run(feeds[2] | first.state())["logits"], wanted[2]) <= 1e-4
+    assert "onnxruntime:cpu" in graph.statistics().devices

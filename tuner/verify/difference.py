@@ -7,7 +7,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from trivium.graph.errors import DataError, UnsupportedError
+from trivium.graph.model import Model
+from trivium.graph.state.caches import GROUP_QUERY
 from trivium.partitioner.plan import Subgraph
 from trivium.runtime.program import Program
 from trivium.tuner.goal import Score
@@ -58,6 +62,22 @@ def answers_of(program: Program, feeds: Sequence[Feed]) -> list[Feed] | Differen
 
 def between(answer: Feed, expected: Feed) -> Difference:
     return worst(Difference(accuracy.error(value, expected[name]), name) for name, value in answer.items())
+
+
+def without_unused_room(model: Model, answer: Feed, expected: Feed) -> Feed:
+    """The answer, with zeros past each sequence's end in its `GroupQueryAttention` caches.
+
+    The reference has zeros there. A cache that is written in place keeps what it held, which nothing reads.
+    """
+    cleared = dict(answer)
+    for name, value in answer.items():
+        writer, wanted = model.producers.get(name), expected[name]
+        is_cache = writer and (writer.domain, writer.op_type) == GROUP_QUERY and name in writer.outputs[1:3]
+        if is_cache and np.shape(value) == wanted.shape:
+            is_written = wanted.any(axis=(1, 3), keepdims=True)
+            is_used = np.logical_or.accumulate(is_written[:, :, ::-1], axis=2)[:, :, ::-1]
+            cleared[name] = np.where(is_used, value, wanted)
+    return cleared
 
 
 def compare(program: Program, known: Sequence[Feed]) -> Difference:

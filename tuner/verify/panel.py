@@ -12,7 +12,7 @@ from trivium.runtime.specialised import SpecialisedModel
 from trivium.tuner import policy
 from trivium.tuner.goal import AccuracyGoal, Observation
 from trivium.tuner.samples import Feed, UnfitSamples
-from trivium.tuner.verify.difference import Difference, answers_of, between, worst
+from trivium.tuner.verify.difference import Difference, answers_of, between, without_unused_room, worst
 from trivium.tuner.verify.reference import Reference
 
 _FIRST_LOOK, _HOPELESS_SHARE = 8, 2.5
@@ -21,9 +21,19 @@ _FIRST_LOOK, _HOPELESS_SHARE = 8, 2.5
 
 class Panel:
     def __init__(
-        self, goal: AccuracyGoal, model: Model, feeds: Sequence[Feed], tolerance: float, reference: Reference
+        self,
+        goal: AccuracyGoal,
+        model: Model,
+        feeds: Sequence[Feed],
+        tolerance: float,
+        reference: Reference,
+        counterexamples: Sequence[Feed],
     ) -> None:
-        """`tolerance` holds for the outputs that the goal says nothing of."""
+        """`tolerance` holds for the outputs that the goal says nothing of.
+
+        `counterexamples` are those of the feeds that an earlier plan got wrong. Each must pass by itself.
+        """
+        self._refuting = {at for at, feed in enumerate(feeds) if any(feed is x for x in counterexamples)}
         self.goal, self.feeds, self.reference = goal, feeds, reference
         self._model, self._tolerance = model, tolerance
 
@@ -55,7 +65,8 @@ class Panel:
             if isinstance(answers, Difference):
                 return answers
             overall = worst([overall, between(answers[0], self.expected[at])])
-            if miss := self.miss(answers[0], self.expected[at], seen, alone=not is_enough):
+            miss = self.miss(answers[0], self.expected[at], seen, alone=not is_enough)
+            if miss := miss or (at in self._refuting and self.goal.refutation(seen[-1:])):
                 return Difference(overall.error, overall.tensor, miss=miss)
             if len(seen) in (_FIRST_LOOK, len(places)) and is_enough:
                 score = self.goal.score(seen, self.expected)
@@ -69,6 +80,7 @@ class Panel:
 
         Unless the answers stand `alone`, with no score to follow, only an output without a goal can.
         """
+        answer = without_unused_room(self._model, answer, expected)
         seen.append(self.goal.observe(answer, expected))
         judged = {output for output, _ in seen[-1].losses}
         rest = between({name: value for name, value in answer.items() if name not in judged}, expected)
@@ -79,5 +91,6 @@ class Panel:
     def _divide(self, specialised: SpecialisedModel) -> tuple[list[int], list[int]]:
         """The places of the samples that calibrate, and of those that judge. Both span the list."""
         taken = [at for at, feed in enumerate(self.feeds) if specialised.takes(feed)]
-        calibrating = taken[:: max(2, -(-len(taken) // policy.MOST_CALIBRATING))]
+        usual = [at for at in taken if at not in self._refuting]
+        calibrating = usual[:: max(2, -(-len(usual) // policy.MOST_CALIBRATING))]
         return calibrating, sorted(set(taken) - set(calibrating))

@@ -24,7 +24,14 @@ from trivium.tuner.reasons import Caution
 from trivium.tuner.report import Trial, TuningReport
 from trivium.tuner.samples import Feed, UnfitSamples, rearranged
 from trivium.tuner.verify import accuracy, ranges, rounding
-from trivium.tuner.verify.difference import Culprit, Difference, answers_of, between, worst
+from trivium.tuner.verify.difference import (
+    Culprit,
+    Difference,
+    answers_of,
+    between,
+    without_unused_room,
+    worst,
+)
 from trivium.tuner.verify.faults import SEARCH_SECONDS
 from trivium.tuner.verify.panel import Panel
 from trivium.tuner.verify.reference import Reference
@@ -249,6 +256,7 @@ class Verifier:
     def _difference(self, at: int, answer: Feed) -> Difference:
         """If the model permits rounding, an answer may be about as far from exact as the reference's is."""
         expected = self._expected[at]
+        answer = without_unused_room(self._source, answer, expected)
         difference = between(answer, expected)
         if difference.error <= self.tolerance or self._unrounded is None:
             return difference
@@ -341,7 +349,9 @@ def verifier_for(
     # A goal takes many samples, of which a few show enough about a plan that gives up nothing.
     verifier = Verifier(source, [*feeds[:_ENOUGH_FEEDS], *new], constraints.tolerance, reference, compiler)
     whole = needed_for(source, source.outputs)
-    verifier.panel = Panel(constraints.goal, whole, [*feeds, *new], constraints.tolerance, reference)
+    verifier.panel = Panel(
+        constraints.goal, whole, [*feeds, *new], constraints.tolerance, reference, constraints.counterexamples
+    )
     return verifier
 
 

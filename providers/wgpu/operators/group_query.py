@@ -69,7 +69,10 @@ def group_query_attention(
 
     def extend(past: Tensor | None, new: Tensor) -> Tensor:
         def write(i: Indices) -> tuple[Indices, Value]:
-            return replace(i, 2, i[2] if first_prompt else place(i[0], i[2]).as_index(length)), new[i]
+            # A step that is rejected still writes, so it is sent to a place that holds no earlier token.
+            is_valid = (last(i[0]) >= least) & (last(i[0]) <= most)
+            target = where(is_valid, place(i[0], i[2]), length - 1)
+            return replace(i, 2, i[2] if first_prompt else target.as_index(length)), new[i]
 
         def element(i: Indices) -> Value:
             step = i[2].value() - place(i[0], i[2] * 0)
