@@ -6,6 +6,7 @@ The photographs are those of Debian's `mate-backgrounds` (scenes) and `tuxpaint-
 things, cut out). `$TRIVIUM_BENCHMARK_SHARE` stands for /usr/share if the packages are only unpacked.
 """
 
+import itertools
 import os
 import re
 import runpy
@@ -76,7 +77,7 @@ def speech(count, fresh=False):
     log_mel = runpy.run_path(str(Path(__file__).parents[1] / "examples/transcribe.py"))["log_mel"]
     config = hf_hub_download("rhasspy/piper-voices", f"{suite.VOICE}.json")
     voice = PiperVoice.load(suite.SUITE["piper"].path, config)
-    sentences, random, feeds = iter(_sentences(fresh)), np.random.default_rng(int(fresh)), []
+    sentences, random, feeds = itertools.cycle(_sentences(fresh)), np.random.default_rng(int(fresh)), []
     for seconds in random.uniform(10, 30, count):
         sound = np.zeros(0)
         while len(sound) < seconds * _RATE:
