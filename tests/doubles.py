@@ -126,6 +126,6 @@ class _Launch(Launch):
         provider.check()
         provider.launches += 1
         if seconds := sum(provider.seconds(op, executable.precision) for op in executable.model.operations):
-            time.sleep(seconds)
+            time.sleep(max(seconds, 0))
         for cell, array in zip(self.outputs, executable.compute([c.array for c in self.inputs]), strict=True):
             cell.array = array

@@ -63,7 +63,7 @@ def test_a_stream_gives_the_answers_of_a_loop(kind, place):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_bytes_copied_for_a_token_do_not_grow_with_the_cache(kind, monkeypatch):
-    """Only the mask, which the caller gives whole, is left out of the count. So are live checks."""
+    """Only the mask, which the caller gives whole, is left out of the count. So are checks and tuning."""
     monkeypatch.setenv("TRIVIUM_DISABLE", "isolation,checks")
     model, copied = decoder(kind), []
     upload, download_all = WgpuMemory.upload, WgpuMemory.download_all
@@ -79,7 +79,7 @@ def test_the_bytes_copied_for_a_token_do_not_grow_with_the_cache(kind, monkeypat
 
     monkeypatch.setattr(WgpuMemory, "upload", counted_upload)
     monkeypatch.setattr(WgpuMemory, "download_all", counted_download)
-    graph, counts = trivium.compile(model, emulate=True, prefer="wgpu"), []
+    graph, counts = trivium.compile(model, emulate=True, prefer="wgpu", budget=0), []
     with graph.stream() as stream:
         for feed in steps(model, [4, 1, 1, 1, 600, 1, 1]):
             copied.clear()
