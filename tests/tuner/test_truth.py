@@ -111,6 +111,16 @@ def test_an_exact_engine_is_accepted_where_the_model_lets_the_reference_round(gp
     assert error(graph.run({"x": x})["y"], np.float32(x @ weights.reshape(64, 128).T)) < 1e-4
 
 
+def test_sums_of_whole_numbers_are_not_taken_for_amplified_rounding():
+    """As in a speech model, whose durations give the length of its output."""
+    text = """g (float[64] x) => (y) {
+        e = Exp(x)  d = Ceil(e)  ends = CumSum(d, axis)  later = Add(ends, one)  total = ReduceSum(later)
+        count = Floor(total)  steps = Floor(ends)  y = Concat <axis = 0> (count, steps) }"""
+    model, feed = parse(text, axis=np.array(0), one=np.float32(1)), {"x": normal(64)}
+    graph = trivium.compile(model, samples=[feed], prefer="openvino:cpu", budget=0)
+    assert "amplifies" not in graph.explain()
+
+
 def test_an_ordinary_model_and_an_exact_tie_get_no_warning():
     assert "amplifies" not in trivium.compile(perceptron(), prefer="openvino:cpu", budget=0).explain()
     model = parse("g (float[64] x) => (y) { q = Div(x, d) y = Floor(q) }", d=np.float32(41))

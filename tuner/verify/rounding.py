@@ -25,6 +25,10 @@ _EXACT_NAMES = """
     Slice SpaceToDepth Split Squeeze Tile TopK Transpose Trilu Unsqueeze Where
 """
 _EXACT = frozenset(_EXACT_NAMES.split())
+_MAKES_WHOLE = frozenset({"Ceil", "Floor", "Round", "Sign"})
+_KEEPS_WHOLE = _EXACT | {"Add", "Sub", "Mul", "Sum", "CumSum", "ReduceSum"}
+_MOST_COUNTS = 4096
+"""A larger constant is taken for weights, and is not searched for fractions."""
 _QUANTISERS = frozenset(
     {"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
 )
@@ -89,7 +93,7 @@ def drift(reference: Reference, model: Model, known: Sequence[Feed]) -> float:
 
 def _rounded(model: Model) -> list[str]:
     """The float32 values that depend on the inputs' contents, and on which engines may differ."""
-    fed, deciding, rounded = set(model.inputs), decisive(model), []
+    fed, deciding, whole, rounded = set(model.inputs), decisive(model), _whole_numbers(model), []
     for operation in model.operations:
         if fed.isdisjoint(operation.reads) or operation.op_type in ("Shape", "Size"):
             continue
@@ -99,9 +103,26 @@ def _rounded(model: Model) -> list[str]:
                 name
                 for name in operation.writes
                 if model.types[name].dtype == np.float32
+                and name not in whole
                 and not (operation.op_type in _ARITHMETIC and name in deciding)
             ]
     return rounded
+
+
+def _whole_numbers(model: Model) -> set[str]:
+    """The values that count something, as a sum of rounded durations does. No engine rounds those."""
+    whole = {
+        name for name, type in model.types.items() if type.dtype is not None and type.dtype.kind in "biu"
+    }
+    whole.update(
+        name
+        for name, array in model.constants.items()
+        if array.dtype == np.float32 and array.size <= _MOST_COUNTS and (array == np.floor(array)).all()
+    )
+    for each in model.operations:
+        if each.op_type in _MAKES_WHOLE or (each.op_type in _KEEPS_WHOLE and whole.issuperset(each.reads)):
+            whole.update(each.writes)
+    return whole
 
 
 def _nudged(model: Model, rounded: Sequence[str]) -> Model:
