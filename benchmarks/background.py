@@ -49,6 +49,10 @@ def measure(report, entry, budget, rounds):
         f"{name}: throughput while tuning / onnxruntime's", answered / possible, at_least=0.85, note=note
     )
     report.add(f"{name}: longest request meanwhile", 1e3 * max(ours[2] for ours, _ in turns), unit="ms")
+    checking = 100 * served.check_seconds / served.seconds
+    report.add(
+        f"{name}: live checks / requests", checking, unit="%", at_most=3, note=f"{served.checks} checks"
+    )
     calls = {"background": partial(graph.run, inputs), "blocking": partial(blocking.run, inputs)}
     times = harness.interleave(calls, rounds, seconds=0.1, calls=1)
     ratio, note = harness.ratio(times["background"], times["blocking"]), served.plans[-1].name
