@@ -75,7 +75,19 @@ def webgpu_faults(model: Model) -> dict[str, str]:
             refused[operation.name] = "its Pow can give a negative base's power the wrong sign"
         elif operation.op_type in _COMPOUND_REDUCTIONS and operation.attributes.get("noop_with_empty_axes"):
             refused[operation.name] = "it skips the whole operation where it should skip only the sum"
+        elif operation.op_type == "GroupQueryAttention" and operation.attributes.get("softcap"):
+            refused[operation.name] = "it leaves out the softcap"
+        elif operation.op_type == "Resize" and _rounds_symmetric_positions(operation):
+            refused[operation.name] = "at a tie, it takes another neighbour than the reference does"
     return refused
+
+
+def _rounds_symmetric_positions(resize: Operation) -> bool:
+    get = resize.attributes.get
+    return (
+        get("coordinate_transformation_mode") == "half_pixel_symmetric"
+        and get("mode", "nearest") == "nearest"
+    )
 
 
 def misfiring_rewrites(model: Model) -> list[str]:

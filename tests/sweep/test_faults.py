@@ -5,6 +5,7 @@ import pytest
 from scipy.special import erf
 
 from tests.providers.running import REFERENCE, normal, parse, prepare, refusals
+from tests.sweep.operators import REFUSED, Judge
 from trivium.graph.errors import UnsupportedError
 from trivium.providers.refusal import RefusedValuesError
 
@@ -152,3 +153,8 @@ def test_huge_values_saturate_when_quantised_in_blocks(device):
     text = "(float[1, 4] x) => (y) { y = QuantizeLinear<block_size = 2>(x, scale, zero) }"
     model = parse(text, 21, scale=np.float32([[1, 2]]), zero=np.uint8([[0, 0]]))
     assert prepare(device, model)(np.float32([[np.inf, -1e30, 1e12, 8]]))[0].tolist() == [[255, 0, 255, 4]]
+
+
+@pytest.mark.parametrize(("family", "seed"), [("random/group_query_attention", 1), ("random/resize", 9)])
+def test_webgpu_is_refused_a_softcap_and_symmetric_ties(gpu, family, seed):
+    assert Judge(family, seed).verdict("onnxruntime:webgpu") == REFUSED
