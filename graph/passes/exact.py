@@ -155,6 +155,12 @@ def true_quotient(draft: Draft) -> str:
     return draft.add("Div", x, draft.add("Max", draft.add("Min", x, divisor), divisor))
 
 
+def hidden_dividend(draft: Draft) -> str:
+    """Div of a constant, written so that no engine knows it for one."""
+    dividend, x = draft.inputs
+    return draft.add("Div", draft.add("Max", draft.add("Min", x, dividend), dividend), x)
+
+
 def shielded(draft: Draft) -> str:
     """The operation, then one that changes nothing and that no engine moves a constant across."""
     return draft.add("PRelu", draft.add_like(draft.operation, draft.inputs), draft.number(1))

@@ -21,6 +21,9 @@ _MATCHED_WITHIN = 1.1e-3
 
 
 def with_exact_forms(model: Model) -> Model:
+    # Ranks come first, since such an operation may need another form as well.
+    raising = {each.name: exact.equal_ranks for each in model.operations if exact.raises_rank(model, each)}
+    model = rewrite.with_rules(model, raising)
     return rewrite.with_rules(model, _rules(model))
 
 
@@ -54,6 +57,12 @@ def _rules(model: Model) -> dict[str, forms.Rule]:
             # What is subtracted ahead of a softmax may be any large number.
             case "ReduceMax" | "ReduceMin" if readers != {"Sub"} or result in model.outputs:
                 rules[operation.name] = exact.extreme
+            # Its own multiplies by a mask, which turns an infinity into a NaN.
+            case "ThresholdedRelu":
+                rules[operation.name] = forms.function_body
+            # Fused into the layer before it, a division swaps its operands.
+            case "Div" if operation.inputs[0] in model.constants and operation.inputs[1] in model.producers:
+                rules[operation.name] = exact.hidden_dividend
             case "Add" | "Mul" | "Div" if _invites_loose_fusion(model, operation, readers):
                 rules[operation.name] = exact.shielded
             case "Div" if result in quotients and _has_rounded_reciprocal(model, operation):

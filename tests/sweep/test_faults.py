@@ -5,8 +5,10 @@ import pytest
 from scipy.special import erf
 
 from tests.providers.running import REFERENCE, normal, parse, prepare, refusals
-from tests.sweep.operators import REFUSED, Judge
+from tests.sweep.cases import families
 from trivium.graph.errors import UnsupportedError
+from trivium.graph.onnx.load import load
+from trivium.providers.onnxruntime.exactness import webgpu_faults
 from trivium.providers.refusal import RefusedValuesError
 
 OPENVINO = "openvino:cpu"
@@ -58,6 +60,12 @@ EXACT_ON_BOTH = {
         MULTIPLES,
         lambda x: x / 41,
     ),
+    "constant over a convolution": (
+        "i = Reshape(x, image) c = Conv(i, unit) q = Div(d, c) y = Reshape(q, flat)",
+        MULTIPLES,
+        lambda x: 41 / x,
+    ),
+    "threshold of minus infinity": ("y = ThresholdedRelu(x)", TAIL - np.inf, np.zeros_like),
     "large offset": ("c = Sub(x, offset) y = Mul(c, k)", TAIL + 1e4, lambda x: (x - 1e4) * 0.3),
     "maximum of no rows": ("y = ReduceMax(x, first)", TAIL[:0], lambda x: [-np.inf]),
     "maximum of masked rows": ("y = ReduceMax(x, first)", TAIL - np.inf, lambda x: [-np.inf]),
@@ -156,5 +164,5 @@ def test_huge_values_saturate_when_quantised_in_blocks(device):
 
 
 @pytest.mark.parametrize(("family", "seed"), [("random/group_query_attention", 1), ("random/resize", 9)])
-def test_webgpu_is_refused_a_softcap_and_symmetric_ties(gpu, family, seed):
-    assert Judge(family, seed).verdict("onnxruntime:webgpu") == REFUSED
+def test_webgpu_is_refused_a_softcap_and_symmetric_ties(family, seed):
+    assert len(webgpu_faults(load(families()[family](seed).proto))) == 1
