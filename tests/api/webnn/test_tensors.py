@@ -75,7 +75,7 @@ def test_chained_dispatches_copy_nothing(on_gpu, transfers):
 
 
 def test_tensors_follow_the_plan_to_its_device(gpu, transfers):
-    context = trivium.create_context(devices=["onnxruntime", "wgpu"], emulate=True)
+    context = trivium.create_context(devices=["onnxruntime:cpu", "wgpu"], emulate=True)
     builder = context.create_graph_builder()
     graph = builder.build({"y": -builder.input("x", X.shape)}, pin={"neg": "gpu"}, budget=0)
     a, b = filled(context), context.create_tensor(X.shape)
@@ -91,7 +91,7 @@ def test_tensors_follow_the_plan_to_its_device(gpu, transfers):
 
 def test_where_tensors_are_fixed_counts_in_the_plan(gpu, transfers):
     """On the made-up workstation, this is too little work to pay for copies in either direction."""
-    context, size = trivium.create_context(devices=["onnxruntime", "wgpu"], emulate=True), 1 << 20
+    context, size = trivium.create_context(devices=["onnxruntime:cpu", "wgpu"], emulate=True), 1 << 20
     profile = Path(__file__).parents[2] / "profiles" / "fixtures" / "made-up-workstation.json"
     graph = context.compile(
         model(f"g (float[{size}] x) => (float[{size}] y) {{ y = Neg(x) }}"), profile=profile
