@@ -22,8 +22,13 @@ EXPECTED = (FEED["x"] @ normal(64, 64)).clip(0) @ normal(64, 64, seed=1)
 
 
 @pytest.fixture(autouse=True)
-def _no_child_is_left():
+def _only_its_own_children():
+    stop_children()
     yield
+    stop_children()
+
+
+def stop_children():
     while proxy._children:
         proxy._children.popitem()[1].stop()
 
