@@ -36,7 +36,8 @@ _WAITS = (0.0, 60.0, 600.0, 3600.0, 86_400.0)
 """Seconds until a crash or time-out is tried again, by how many there have been in a row."""
 _CHECK_SECONDS = 30.0
 
-_resting: deque[Child] = deque()
+_resting: dict[str, deque[Child]] = {}
+"""By device, since vendors' libraries clash: after Qualcomm's compiler has run, wgpu cannot be imported."""
 
 
 @dataclass(frozen=True)
@@ -105,8 +106,9 @@ def ask(function: Callable[..., T], device: Device, model: Model | None = None) 
 
 def shutdown() -> None:
     """End the children that wait for trials. Those in use by other threads go on."""
-    while child := _take_resting():
-        child.stop()
+    for children in list(_resting.values()):
+        while child := _take(children):
+            child.stop()
 
 
 def compile_and_run(device: Device, model: Model, settings: Settings, effort: Effort) -> None:
@@ -202,24 +204,24 @@ def _trial(device: Device, model: Model, settings: Settings, effort: Effort, sec
 @contextmanager
 def _borrowed(subject: str) -> Iterator[Child]:
     """A child for this thread alone. It then waits a few seconds for further work, unless it has failed."""
+    children = _resting.setdefault(subject, deque())
     try:
-        child = _take_resting() or Child(subject)
+        child = _take(children) or Child(subject)
     except ChildEnded as error:
         raise _NoChild(f"the child {error.cause}") from error
-    child.subject = subject
     try:
         yield child
     except BaseException:
         # A driver that has failed once is not trusted with the next candidate.
         child.stop()
         raise
-    _resting.append(child)
+    children.append(child)
 
 
-def _take_resting() -> Child | None:
+def _take(children: deque[Child]) -> Child | None:
     while True:
         try:
-            child = _resting.pop()
+            child = children.pop()
         except IndexError:
             return None
         if child.claim():

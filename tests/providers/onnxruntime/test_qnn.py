@@ -11,6 +11,7 @@ import trivium
 from tests.providers.running import REFERENCE, DictionaryStore, error, find, normal, parse, prepare, refusals
 from trivium.providers import registry
 from trivium.providers.interface import Effort, Settings
+from trivium.providers.isolation import trials
 from trivium.providers.isolation.trials import trial_compile
 
 QNN = "onnxruntime:qnn"
@@ -85,3 +86,8 @@ def test_a_context_has_it_only_by_its_id():
 
     assert has_it(devices=[QNN]) and QNN in [each.id for each in trivium.devices(emulate=True)]
     assert not has_it(devices=["onnxruntime"]) and not has_it(prefer="npu")
+
+
+def test_a_trial_on_it_does_not_spoil_one_on_wgpu(gpu):
+    for device in (find(QNN)[0], gpu):
+        assert trials.trial_compile(device, trials.smallest_model(), Settings(), Effort()) is None
