@@ -14,20 +14,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trivium.providers.wgpu.ir.node import (
-    FLOAT32,
-    Index,
-    Value,
-    apply,
-    combine,
-    constant,
-    loads,
-    ravel,
-    reduction,
-    substitute,
-    walk,
-)
+from trivium.providers.wgpu.ir.indices import Index, combine, ravel
+from trivium.providers.wgpu.ir.node import FLOAT32, Value, apply, constant, loads, reduction, walk
 from trivium.providers.wgpu.ir.sizes import at_most, example, same, same_shape
+from trivium.providers.wgpu.ir.substitution import substitute
 from trivium.providers.wgpu.ir.tensor import Assembled, Computed, Indices, Procedure, Produced, Tensor
 from trivium.providers.wgpu.shader import Shader
 

@@ -13,7 +13,8 @@ from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import fuse
 from trivium.providers.wgpu.generation import Generator
 from trivium.providers.wgpu.ir.caches import Past, Present
-from trivium.providers.wgpu.ir.node import UINT32, Refusal, building, ravel
+from trivium.providers.wgpu.ir.indices import ravel
+from trivium.providers.wgpu.ir.node import UINT32, Refusal, building
 from trivium.providers.wgpu.ir.tensor import (
     Computed,
     Constant,

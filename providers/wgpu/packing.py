@@ -14,20 +14,11 @@ import numpy as np
 
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import Stage
-from trivium.providers.wgpu.ir.node import (
-    FLOAT32,
-    Index,
-    Value,
-    assign,
-    constant,
-    ravel,
-    substitute,
-    variable,
-    walk,
-    where,
-)
+from trivium.providers.wgpu.ir.indices import Index, ravel, variable
+from trivium.providers.wgpu.ir.node import FLOAT32, Value, constant, walk, where
 from trivium.providers.wgpu.ir.sizes import is_open
 from trivium.providers.wgpu.ir.structure import describe
+from trivium.providers.wgpu.ir.substitution import assign, substitute
 from trivium.providers.wgpu.ir.tensor import Constant, Indices, Tensor, variables
 from trivium.providers.wgpu.kernels.product import PANEL, Product, Side, extents, locate, weight_load
 

@@ -14,27 +14,21 @@ from typing import Any
 import numpy as np
 
 from trivium.providers.wgpu import scalars, storage
+from trivium.providers.wgpu.ir.indices import Index, IndexLike, index, ravel, unravel, variable
 from trivium.providers.wgpu.ir.node import (
     FLOAT32,
     UINT32,
-    Index,
-    IndexLike,
     Node,
     Refusal,
     Value,
     apply,
-    assign,
-    index,
     loads,
     named,
-    ravel,
     reduction,
-    substitute,
-    unravel,
-    variable,
     walk,
 )
 from trivium.providers.wgpu.ir.sizes import at_most, divides, is_open, same
+from trivium.providers.wgpu.ir.substitution import assign, substitute
 from trivium.providers.wgpu.ir.tensor import Constant, Source, Tensor
 
 MOST_WORKGROUPS = 65535

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from trivium.providers.wgpu.ir.node import Index, IndexLike, Refusal, Value
+from trivium.providers.wgpu.ir.indices import Index, IndexLike
+from trivium.providers.wgpu.ir.node import Refusal, Value
 from trivium.providers.wgpu.ir.tensor import Computed, Indices, Source, Tensor, assemble, variables
 
 T = TypeVar("T")

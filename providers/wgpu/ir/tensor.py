@@ -14,23 +14,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from trivium.graph.fingerprint import array_digest
-from trivium.providers.wgpu.ir.node import (
-    Index,
-    IndexLike,
-    Value,
-    assign,
-    constant,
-    index,
-    load,
-    loads,
-    ravel,
-    reduction,
-    substitute,
-    unravel,
-    variable,
-    walk,
-    where,
-)
+from trivium.providers.wgpu.ir.indices import Index, IndexLike, index, ravel, unravel, variable
+from trivium.providers.wgpu.ir.node import Value, constant, load, loads, reduction, walk, where
 from trivium.providers.wgpu.ir.sizes import (
     at_most,
     broadcast_shapes,
@@ -41,6 +26,7 @@ from trivium.providers.wgpu.ir.sizes import (
     same_shape,
     whole,
 )
+from trivium.providers.wgpu.ir.substitution import assign, substitute
 
 if TYPE_CHECKING:
     from trivium.providers.wgpu.shader import Shader

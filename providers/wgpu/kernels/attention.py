@@ -10,20 +10,11 @@ import numpy as np
 
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import Stage, count, fuse, is_attention, is_contraction
+from trivium.providers.wgpu.ir.indices import Index
 from trivium.providers.wgpu.ir.layers import softmax
-from trivium.providers.wgpu.ir.node import (
-    FLOAT32,
-    Index,
-    Value,
-    apply,
-    assign,
-    constant,
-    reduction,
-    substitute,
-    walk,
-    where,
-)
+from trivium.providers.wgpu.ir.node import FLOAT32, Value, apply, constant, reduction, walk, where
 from trivium.providers.wgpu.ir.sizes import same
+from trivium.providers.wgpu.ir.substitution import assign, substitute
 from trivium.providers.wgpu.ir.tensor import Tensor, elementwise
 from trivium.providers.wgpu.kernels.product import Product, extents, locate
 from trivium.providers.wgpu.kernels.registers import each_column

@@ -12,7 +12,9 @@ import numpy as np
 from trivium.providers.wgpu import storage
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import Stage, count
-from trivium.providers.wgpu.ir.node import BOOL, FLOAT32, Index, Value, apply, substitute, where
+from trivium.providers.wgpu.ir.indices import Index
+from trivium.providers.wgpu.ir.node import BOOL, FLOAT32, Value, apply, where
+from trivium.providers.wgpu.ir.substitution import substitute
 from trivium.providers.wgpu.kernels.elements import split_axes
 from trivium.providers.wgpu.kernels.product import locate, stride, typical
 from trivium.providers.wgpu.shader import Kernel, Shader

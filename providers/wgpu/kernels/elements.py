@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import Stage, count
-from trivium.providers.wgpu.ir.node import Index, apply, assign, loads, substitute
+from trivium.providers.wgpu.ir.indices import Index
+from trivium.providers.wgpu.ir.node import apply, loads
 from trivium.providers.wgpu.ir.sizes import at_most
+from trivium.providers.wgpu.ir.substitution import assign, substitute
 from trivium.providers.wgpu.kernels.product import extents, locate
 from trivium.providers.wgpu.shader import Kernel, Shader
 

@@ -6,17 +6,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from trivium.providers.wgpu.fusion import Stage, count, is_contraction
-from trivium.providers.wgpu.ir.node import (
-    Index,
-    IndexLike,
-    Value,
-    assign,
-    loads,
-    ravel,
-    unravel,
-    walk,
-)
+from trivium.providers.wgpu.ir.indices import Index, IndexLike, ravel, unravel
+from trivium.providers.wgpu.ir.node import Value, loads, walk
 from trivium.providers.wgpu.ir.sizes import example, is_open
+from trivium.providers.wgpu.ir.substitution import assign
 from trivium.providers.wgpu.ir.tensor import Constant, Indices
 
 PANEL = 32

@@ -14,18 +14,10 @@ from dataclasses import dataclass
 
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import Stage, count
-from trivium.providers.wgpu.ir.node import (
-    FLOAT32,
-    Index,
-    Value,
-    assign,
-    constant,
-    index,
-    loads,
-    substitute,
-    where,
-)
+from trivium.providers.wgpu.ir.indices import Index, index
+from trivium.providers.wgpu.ir.node import FLOAT32, Value, constant, loads, where
 from trivium.providers.wgpu.ir.sizes import at_most, divides, is_open
+from trivium.providers.wgpu.ir.substitution import assign, substitute
 from trivium.providers.wgpu.ir.tensor import Indices
 from trivium.providers.wgpu.kernels.product import PANEL, Product, Side, extents, locate, typical, weight_load
 from trivium.providers.wgpu.shader import Kernel, Shader

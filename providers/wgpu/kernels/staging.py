@@ -11,8 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trivium.providers.wgpu.fusion import count
-from trivium.providers.wgpu.ir.node import Index, Value, loads, substitute, variable, where
+from trivium.providers.wgpu.ir.indices import Index, variable
+from trivium.providers.wgpu.ir.node import Value, loads, where
 from trivium.providers.wgpu.ir.sizes import divides
+from trivium.providers.wgpu.ir.substitution import substitute
 from trivium.providers.wgpu.kernels.product import Product, Side, locate, stride
 from trivium.providers.wgpu.shader import Shader
 

@@ -11,20 +11,10 @@ from functools import partial
 from trivium.providers.wgpu import storage
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import Stage, count
-from trivium.providers.wgpu.ir.node import (
-    FLOAT32,
-    Index,
-    Value,
-    assign,
-    index,
-    named,
-    ravel,
-    reduction,
-    substitute,
-    variable,
-    where,
-)
+from trivium.providers.wgpu.ir.indices import Index, index, ravel, variable
+from trivium.providers.wgpu.ir.node import FLOAT32, Value, named, reduction, where
 from trivium.providers.wgpu.ir.sizes import divides, example, same
+from trivium.providers.wgpu.ir.substitution import assign, substitute
 from trivium.providers.wgpu.ir.tensor import Tensor
 from trivium.providers.wgpu.kernels.elements import Elements
 from trivium.providers.wgpu.kernels.product import Product, Side, extents, locate

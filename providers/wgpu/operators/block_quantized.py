@@ -7,7 +7,8 @@ import operator
 
 import numpy as np
 
-from trivium.providers.wgpu.ir.node import FLOAT32, UINT32, Index, Refusal, Value, apply, constant, where
+from trivium.providers.wgpu.ir.indices import Index
+from trivium.providers.wgpu.ir.node import FLOAT32, UINT32, Refusal, Value, apply, constant, where
 from trivium.providers.wgpu.ir.tensor import Indices, Tensor, cast, compute, reduce, reshape
 from trivium.providers.wgpu.operators.call import Call, as_int32, axis_of, position, real, replace
 from trivium.providers.wgpu.operators.products import biased

@@ -14,7 +14,8 @@ import onnx.helper
 from trivium.graph.model import Model, Operation
 from trivium.providers.wgpu import storage
 from trivium.providers.wgpu.capabilities import Capabilities
-from trivium.providers.wgpu.ir.node import FLOAT32, INT32, Index, Refusal, Value, apply, index, where
+from trivium.providers.wgpu.ir.indices import Index, as_index, index
+from trivium.providers.wgpu.ir.node import FLOAT32, INT32, Refusal, Value, apply, where
 from trivium.providers.wgpu.ir.sizes import is_open, whole
 from trivium.providers.wgpu.ir.tensor import Constant, Measured, Tensor, assemble, cast, elementwise, reshape
 
@@ -183,7 +184,7 @@ def position(number: Value, extent: int) -> Index:
         given = min(max(int(number.number), -extent), extent - 1)
         return index(max(given + extent if given < 0 else given, 0))
     number = as_int32(number)
-    return where(number < 0, number + extent, number).as_index(extent)
+    return as_index(where(number < 0, number + extent, number), extent)
 
 
 def check_range(call: Call, indices: Tensor, extents: int | Sequence[int]) -> None:

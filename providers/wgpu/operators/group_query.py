@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from trivium.providers.wgpu.ir.caches import Past
-from trivium.providers.wgpu.ir.node import Index, Refusal, Value, where
+from trivium.providers.wgpu.ir.indices import Index, as_index
+from trivium.providers.wgpu.ir.node import Refusal, Value, where
 from trivium.providers.wgpu.ir.tensor import Indices, Tensor, cast, compute, elementwise
 from trivium.providers.wgpu.operators.attention import attend, join_heads, rotate, split_heads
 from trivium.providers.wgpu.operators.call import Call, as_int32, integer, is_float, replace
@@ -64,7 +65,7 @@ def group_query_attention(
     if do_rotary:
         if not cos or not sin or cos.shape[0] < total:
             raise Refusal("its rotary tables are missing, or shorter than the sequence")
-        table = (cos, sin, lambda i: (place(i[0], i[2]).as_index(cos.shape[0]),))
+        table = (cos, sin, lambda i: (as_index(place(i[0], i[2]), cos.shape[0]),))
         queries, keys = (rotate(x, *table, 2 * cos.shape[1], rotary_interleaved) for x in (queries, keys))
 
     def extend(past: Tensor | None, new: Tensor) -> Tensor:
@@ -72,11 +73,11 @@ def group_query_attention(
             # A step that is rejected still writes, so it is sent to a place that holds no earlier token.
             is_valid = (last(i[0]) >= least) & (last(i[0]) <= most)
             target = where(is_valid, place(i[0], i[2]), length - 1)
-            return replace(i, 2, i[2] if first_prompt else target.as_index(length)), new[i]
+            return replace(i, 2, i[2] if first_prompt else as_index(target, length)), new[i]
 
         def element(i: Indices) -> Value:
             step = i[2].value() - place(i[0], i[2] * 0)
-            written = where(step < fresh, new[replace(i, 2, step.as_index(fresh))], 0)
+            written = where(step < fresh, new[replace(i, 2, as_index(step, fresh))], 0)
             return written if first_prompt or not past else where(step < 0, past[i], written)
 
         if isinstance(past, Past):

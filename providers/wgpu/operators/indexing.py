@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from trivium.providers.wgpu.ir.node import Index, Refusal, Value, apply, where
+from trivium.providers.wgpu.ir.indices import Index, as_index
+from trivium.providers.wgpu.ir.node import Refusal, Value, apply, where
 from trivium.providers.wgpu.ir.sizes import is_open
 from trivium.providers.wgpu.ir.tensor import (
     Constant,
@@ -48,7 +49,7 @@ def lookup(table: np.ndarray) -> Callable[[Index], Index]:
     if np.array_equal(table, first + steps // repeats):
         return lambda at: at // repeats + first
     stored = Constant(table.astype(np.int32))
-    return lambda at: stored[at].as_index(int(table.max()) + 1)
+    return lambda at: as_index(stored[at], int(table.max()) + 1)
 
 
 def gather(call: Call, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
@@ -179,7 +180,7 @@ def tensor_scatter(
     def element(i: Indices) -> Value:
         step = i[axis].value() - as_int32(starts[i[0]]) if starts else i[axis].value()
         step = apply("mod", step, length) if circular else step
-        fresh = update[replace(i, axis, step.as_index(update.shape[axis]))]
+        fresh = update[replace(i, axis, as_index(step, update.shape[axis]))]
         return where((step >= 0) & (step < update.shape[axis]), fresh, cache[i])
 
     return compute(cache.shape, element)
@@ -191,7 +192,7 @@ def reverse_sequence(
     def element(i: Indices) -> Value:
         length, step = as_int32(lengths[i[batch_axis]]), i[time_axis].value()
         source = where(step < length, length - 1 - step, step)
-        return x[replace(i, time_axis, source.as_index(x.shape[time_axis]))]
+        return x[replace(i, time_axis, as_index(source, x.shape[time_axis]))]
 
     return compute(x.shape, element)
 

@@ -10,15 +10,7 @@ from typing import Any
 import numpy as np
 
 from trivium.providers.wgpu.ir import layers
-from trivium.providers.wgpu.ir.node import (
-    FLOAT32,
-    INT32,
-    Refusal,
-    Value,
-    apply,
-    constant,
-    where,
-)
+from trivium.providers.wgpu.ir.node import FLOAT32, INT32, Refusal, Value, apply, constant, where
 from trivium.providers.wgpu.ir.tensor import (
     Indices,
     Tensor,

@@ -10,7 +10,8 @@ import numpy as np
 
 from trivium.providers.wgpu.ir import tensor as ir
 from trivium.providers.wgpu.ir.caches import Past
-from trivium.providers.wgpu.ir.node import INT32, Index, Refusal, Value, all_of, apply, constant, where
+from trivium.providers.wgpu.ir.indices import Index, as_index
+from trivium.providers.wgpu.ir.node import INT32, Refusal, Value, all_of, apply, constant, where
 from trivium.providers.wgpu.ir.sizes import broadcast_shapes, same
 from trivium.providers.wgpu.ir.tensor import Indices, Measured, Tensor, compute
 from trivium.providers.wgpu.operators.call import (
@@ -115,7 +116,7 @@ def _reflect(at: Index, size: int) -> Index:
     if size == 1:
         return at * 0
     phase = (at % (2 * size - 2)).value()
-    return apply("min", phase, 2 * size - 2 - phase).as_index(size)
+    return as_index(apply("min", phase, 2 * size - 2 - phase), size)
 
 
 def pad(

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from trivium.providers.wgpu.ir import layers
-from trivium.providers.wgpu.ir.node import FLOAT32, Index, Refusal, Value, apply, constant, where
+from trivium.providers.wgpu.ir.indices import Index
+from trivium.providers.wgpu.ir.node import FLOAT32, Refusal, Value, apply, constant, where
 from trivium.providers.wgpu.ir.tensor import (
     Constant,
     Tensor,

@@ -11,18 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trivium.providers.wgpu.ir.node import (
-    BOOL,
-    INT32,
-    Index,
-    Refusal,
-    Value,
-    all_of,
-    apply,
-    constant,
-    ravel,
-    where,
-)
+from trivium.providers.wgpu.ir.indices import Index, as_index, ravel
+from trivium.providers.wgpu.ir.node import BOOL, INT32, Refusal, Value, all_of, apply, constant, where
 from trivium.providers.wgpu.ir.sizes import exact_quotient, is_open, same_shape
 from trivium.providers.wgpu.ir.tensor import (
     Constant,
@@ -230,7 +220,7 @@ def _blend(x: Tensor, axis: int, taps: np.ndarray, weights: np.ndarray, repeats:
     def term(i: Indices, tap: Index | int) -> Value:
         place = places[i[axis] % period, tap]
         place = place if repeats is None else place + (i[axis] // period).value()
-        return shares[i[axis] % period, tap] * x[replace(i, axis, place.as_index(x.shape[axis]))]
+        return shares[i[axis] % period, tap] * x[replace(i, axis, as_index(place, x.shape[axis]))]
 
     shape, count = replace(x.shape, axis, period if repeats is None else period * repeats), taps.shape[1]
     if count <= 4:
@@ -271,7 +261,7 @@ def _taps(at: Value, size: int, mode: str = "linear", padding: str = "zeros", co
             place = apply("min", phase, period - (not corners) - phase)
         elif padding != "border":
             raise Refusal(f"padding_mode={padding!r} is not implemented")
-        taps.append(_Tap(place.as_index(size), weight, inside))
+        taps.append(_Tap(as_index(place, size), weight, inside))
     return taps
 
 

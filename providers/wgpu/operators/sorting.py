@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from trivium.providers.wgpu.ir.node import INT32, UINT32, Index, Refusal, Value, apply, where
+from trivium.providers.wgpu.ir.indices import Index, as_index
+from trivium.providers.wgpu.ir.node import INT32, UINT32, Refusal, Value, apply, where
 from trivium.providers.wgpu.ir.tensor import (
     Indices,
     Tensor,
@@ -89,7 +90,7 @@ def top_k(
         places = elementwise(first_place, _tournament(stored(keys), axis, count))
     else:
         places = _leaders(x, compute(x.shape, lambda i: i[axis].value()), axis, count, bool(largest))
-    values = compute(places.shape, lambda i: x[replace(i, axis, places[i].as_index(x.shape[axis]))])
+    values = compute(places.shape, lambda i: x[replace(i, axis, as_index(places[i], x.shape[axis]))])
     return values, cast(places, np.int64)
 
 
@@ -120,7 +121,7 @@ def _leaders(x: Tensor, payload: Tensor, axis: int, count: int, largest: bool) -
 
     # All that miss the cut land on one spare element.
     def place(i: Indices) -> tuple[Indices, Value]:
-        return replace(i, axis, ranks[i].as_index(count + 1)), payload[i]
+        return replace(i, axis, as_index(ranks[i], count + 1)), payload[i]
 
     return narrow(
         assemble(replace(x.shape, axis, count + 1), payload.dtype, (x.shape, place)), axis, 0, count

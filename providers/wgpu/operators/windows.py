@@ -12,17 +12,8 @@ from typing import Any
 import numpy as np
 
 from trivium.providers.wgpu.ir import layers
-from trivium.providers.wgpu.ir.node import (
-    FLOAT32,
-    Index,
-    Refusal,
-    Value,
-    all_of,
-    apply,
-    ravel,
-    unravel,
-    where,
-)
+from trivium.providers.wgpu.ir.indices import Index, as_index, ravel, unravel
+from trivium.providers.wgpu.ir.node import FLOAT32, Refusal, Value, all_of, apply, where
 from trivium.providers.wgpu.ir.tensor import Indices, Tensor, cast, compute, elementwise, reduce
 from trivium.providers.wgpu.operators.call import Call, along, choose, extreme, integers, real, widen
 from trivium.providers.wgpu.operators.products import biased
@@ -195,7 +186,7 @@ def max_pool(
     winners, area = _pool(keys, walks, "max", 0), math.prod(x.shape[2:])
 
     def place(i: Indices) -> Value:
-        at = first_place(winners[i]).as_index(area)
+        at = as_index(first_place(winners[i]), area)
         if storage_order:
             at = ravel(unravel(at, x.shape[2:])[::-1], x.shape[:1:-1])
         return (ravel(i[:2], x.shape[:2]) * area + at).value(np.int64)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from trivium.graph.symbolic import Symbol
 from trivium.graph.symbolic.expressions import of
-from trivium.providers.wgpu.ir.node import ravel, unravel, variable
+from trivium.providers.wgpu.ir.indices import ravel, unravel, variable
 from trivium.providers.wgpu.ir.sizes import Assumptions, at_most, divides, same
 
 A, B = Symbol("x", 0), Symbol("x", 1)

@@ -6,7 +6,9 @@ import random
 
 import pytest
 
-from trivium.providers.wgpu.ir.node import assign, ravel, substitute, unravel, variable, walk
+from trivium.providers.wgpu.ir.indices import ravel, unravel, variable
+from trivium.providers.wgpu.ir.node import walk
+from trivium.providers.wgpu.ir.substitution import assign, substitute
 from trivium.providers.wgpu.ir.tensor import Source, reshape, transpose, variables
 
 
