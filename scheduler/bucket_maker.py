@@ -127,7 +127,7 @@ class BucketMaker:
         if shapes is None:
             if feed is None:
                 raise UnfitSamples("it takes any shapes")
-            route = table.route(self._tuner.load_saved(saved.plan, Workload([feed], False)))
+            route = table.route(self._tuner.recall.load_saved(saved.plan, Workload([feed], False)))
             buckets.add(Bucket(None, saved.least_work, saved.most_work, open_route=route))
             return
         point = buckets.point(self._checked_signature(shapes))
@@ -137,7 +137,7 @@ class BucketMaker:
             )
         padded = feed and buckets.ladder.resized(feed, point)
         padded = padded or made_up_feeds(self._tuner.source, buckets.ladder.shapes(point), {})[0]
-        plan = self._tuner.load_saved(saved.plan, Workload([padded], True))
+        plan = self._tuner.recall.load_saved(saved.plan, Workload([padded], True))
         if not self._ignores_junk(plan, point, padded):
             sizes = buckets.ladder.describe(point)
             raise UnsupportedError(

@@ -159,7 +159,9 @@ class LatencyTuning:
     def _earn(self, seconds: float) -> None:
         self._served += seconds
         if self._savings is None and self._served >= policy.LEAST_TRAFFIC:
-            self._savings = Savings(self._tuner.constraints.store, self._tuner.key(Workload.without_inputs()))
+            self._savings = Savings(
+                self._tuner.constraints.store, self._tuner.recall.key(Workload.without_inputs())
+            )
             weakref.finalize(self, self._savings.save)
         if self._savings is not None:
             self._savings.served, self._savings.spent = self._served, self.seconds

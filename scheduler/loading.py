@@ -54,7 +54,9 @@ class Loader:
         tuner, options = self._tuner, self._constraints.options
         background = bool(options.background) and self._constraints.may_measure
         if options.plan is not None and options.plan.shapes is not None:
-            samples = [feed for feed in samples if tuner.fits_saved_plan(Workload([feed], tuner.is_open))]
+            samples = [
+                feed for feed in samples if tuner.recall.fits_saved_plan(Workload([feed], tuner.is_open))
+            ]
         if samples:
             self._open(Workload(copy.deepcopy(samples), False, chosen=True), None if background else budget)
             return
@@ -91,7 +93,7 @@ class Loader:
         """Load the cached plan or the model on the reference, unless some shapes may have a better one."""
         tuner, workload = self._tuner, Workload.without_inputs()
         if tuner.is_open and (
-            self._constraints.wants_fixed_shapes or tuner.recorded(workload).has_fixed_plans
+            self._constraints.wants_fixed_shapes or tuner.recall.recorded(workload).has_fixed_plans
         ):
             return False
         if not tuner.is_open:
@@ -128,7 +130,7 @@ class Loader:
         if self._constraints.options.plan is not None:
             tuner.provisional()
             return
-        known = tuner.recorded(Workload.without_inputs())
+        known = tuner.recall.recorded(Workload.without_inputs())
         if tuner.shape_inputs or known.winners or known.has_fixed_plans:
             return
         if not tuner.runs_on_reference(tuner.specialise({}, None)):
@@ -160,14 +162,14 @@ class Loader:
         frugal, wanted, earlier = (
             self.general is General.ON_DEMAND,
             constraints.options.budget,
-            tuner.recorded(fixed),
+            tuner.recall.recorded(fixed),
         )
         cached = earlier.has_own_plan and (
             earlier.is_finished(wanted) or (budget is None and earlier.budget != 0)
         )
-        if cached or tuner.fits_saved_plan(fixed):
+        if cached or tuner.recall.fits_saved_plan(fixed):
             return table.install(self._plan(fixed, budget))
-        known = tuner.recorded(general).is_finished(wanted)
+        known = tuner.recall.recorded(general).is_finished(wanted)
         route = self._load_general(
             general, budget and budget.share(1.0 if known else self._general_share(fixed))
         )
@@ -197,7 +199,7 @@ class Loader:
                 self._table.install(self._plan(workload, budget))
                 self.general = General.LOADED
             except UnsupportedError as error:
-                if self._tuner.fits_saved_plan(workload):
+                if self._tuner.recall.fits_saved_plan(workload):
                     raise
                 logger.info("each new shape will be compiled as it comes: %s", error)
                 self.general = General.IMPOSSIBLE

@@ -10,36 +10,32 @@ import dataclasses
 import logging
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from trivium.graph.errors import DataError, DeviceError, UnsupportedError
-from trivium.graph.fingerprint import fingerprint
+from trivium.graph.errors import DataError, UnsupportedError
 from trivium.graph.model import Model
-from trivium.graph.passes.fold import fold, shape_inputs
-from trivium.partitioner.plan import Plan
-from trivium.profiles.machine import device_key, environment_key
+from trivium.graph.passes.fold import fold
+from trivium.profiles.machine import environment_key
 from trivium.providers import registry
-from trivium.providers.interface import Device, Executable, Store
+from trivium.providers.interface import Executable, Store
 from trivium.runtime.compiler import CompileFailure, Compiler
-from trivium.runtime.frame import Residence
 from trivium.runtime.heap import return_memory
 from trivium.runtime.plans import devices_of, groups_of, unpriced
-from trivium.runtime.specialised import Shapes, SpecialisedModel, folded_for, needed_for
+from trivium.runtime.specialised import SpecialisedModel, needed_for
 from trivium.runtime.state import Home, Phase
 from trivium.tuner import policy, record, saved
 from trivium.tuner.budget import Budget, Step
-from trivium.tuner.footprint import check_growth
 from trivium.tuner.inventory import Inventory
 from trivium.tuner.options import CompileOptions
 from trivium.tuner.pins import check_pins
-from trivium.tuner.reasons import Option, Origin, Wish
-from trivium.tuner.record import Record, Winner
-from trivium.tuner.report import Events, PlanReport, Trial, TrustedPlan, TuningReport, Winners
+from trivium.tuner.reasons import Origin
+from trivium.tuner.recall import Recall
+from trivium.tuner.record import Winner
+from trivium.tuner.report import Events, PlanReport, TrustedPlan, TuningReport, Winners
 from trivium.tuner.samples import Feed, guess_shapes
+from trivium.tuner.specialiser import Specialiser
 from trivium.tuner.support import Support
 from trivium.tuner.verify import accuracy
 from trivium.tuner.verify.accuracy import tolerance_for
@@ -47,15 +43,12 @@ from trivium.tuner.verify.verdict import Goal
 from trivium.tuner.workload import Constraints, Workload
 
 if TYPE_CHECKING:
-    from trivium.partitioner.plan_file import SavedPlan
+    pass
 
 logger = logging.getLogger(__name__)
 
-_FEW_OPERATIONS = 100
-"""With more, looking in the cache is quicker than finding out whether the graph is tiny."""
 
-
-class Tuner:
+class Tuner(Specialiser):
     """Makes the plans of one model."""
 
     def __init__(self, source: Model, inventory: Inventory, options: CompileOptions, store: Store) -> None:
@@ -64,24 +57,16 @@ class Tuner:
             saved.check_model(options.plan, source)
         if (goal := options.goal) is not None:
             goal.check_model(source)
-        self.source = source
-        self.general = fold(source)
-        check_growth(self.general)
+        super().__init__(source)
         tolerance = tolerance_for(source, inventory.options, options)
         self.constraints = Constraints(inventory.naming(options.pin.values()), options, tolerance, store)
         self._samples: Sequence[Feed] = ()
         self._executables = weakref.WeakValueDictionary[object, Executable]()
-        self.shape_inputs = shape_inputs(self.general)
-        """The inputs whose values fix shapes."""
-        types = source.types
-        self.open_inputs = tuple(
-            n for n in source.inputs if types[n].container is None and not types[n].is_static
-        )
+        self._environment = cache(environment_key)
 
     @property
-    def is_open(self) -> bool:
-        """Whether shapes can differ between calls."""
-        return bool(self.open_inputs or self.shape_inputs)
+    def recall(self) -> Recall:
+        return Recall(self, self.constraints, self._environment)
 
     def check_samples(self, samples: Sequence[Feed]) -> None:
         """An accuracy goal needs real samples, unless a plan for it is at hand."""
@@ -90,7 +75,7 @@ class Tuner:
             return
         if options.plan is not None:
             return saved.check_goal(options.plan, options.accuracy, self.source)
-        known = self.recorded(Workload.without_inputs())
+        known = self.recall.recorded(Workload.without_inputs())
         if samples or not (known.winners or known.has_fixed_plans):
             given = f"{count or 'no'} different one{' was' if count == 1 else 's were'} given"
             raise DataError(
@@ -140,19 +125,17 @@ class Tuner:
 
     def known_plan(self, workload: Workload) -> TrustedPlan | None:
         """A plan that needs no check, and so no inputs: the cached one, else the model on the reference."""
-        key = self.key(workload)
+        key = self.recall.key(workload)
         earlier = record.read(self.constraints.store, key)
-        if earlier.has_own_plan and earlier.budget != 0 and (winners := self._revive(workload, key, earlier)):
+        if (
+            earlier.has_own_plan
+            and earlier.budget != 0
+            and (winners := self.recall.revive(workload, key, earlier))
+        ):
             if not earlier.is_finished(self.constraints.options.budget) and winners.report.origin.is_final:
                 winners.report.origin = Origin.BEST_SO_FAR
             return winners.plans[0]
         return None if workload.fixed or workload.avoid else self._as_loaded(workload)
-
-    def load_saved(self, given: SavedPlan, workload: Workload) -> TrustedPlan:
-        """The caller's saved plan, or one of its buckets, compiled and verified."""
-        return self._load(
-            workload, self._saved(given, self.specialise_for(workload), workload.homes), verify=True
-        )
 
     def accepts(self, feed: Feed, outputs: Feed) -> bool:
         """Whether these outputs are near enough to the reference's for this request."""
@@ -197,7 +180,7 @@ class Tuner:
 
         if (given := self.constraints.options.plan) is not None:
             values = None if given.shapes is None else given.values
-            return self._saved(given, self.specialise(given.shapes or {}, values), ())
+            return self.recall.describe_saved(given, self.specialise(given.shapes or {}, values), ())
         reference = self.constraints.inventory.reference
         try:
             planner = Planner(self.constraints, self.specialise({}, None))
@@ -209,20 +192,6 @@ class Tuner:
         return PlanReport(specialised, plan, planner.report(specialised, Origin.PROVISIONAL))
 
     # What can be told without a plan
-
-    def specialise(self, sizes: Shapes, values: Mapping[str, np.ndarray] | None) -> SpecialisedModel:
-        """The model for exactly these sizes and values or, without `values`, for any."""
-        if values is None or not self.is_open:
-            return SpecialisedModel(self.source, self.general, sizes)
-        shapes = {name: sizes[name] for name in self.open_inputs if name not in values}
-        model = fold(self.general, shapes, values) if values else folded_for(self.general, sizes)
-        return SpecialisedModel(self.source, model, sizes, True, values)
-
-    def specialise_for(self, workload: Workload) -> SpecialisedModel:
-        sizes, values, residence = self._particulars(workload)
-        return dataclasses.replace(
-            self.specialise(sizes, values if workload.fixed else None), residence=residence
-        )
 
     def gains_from_fixing(self, workload: Workload) -> bool:
         """Not if it is tiny. Where shapes depend on data, only if an accelerator could take a part."""
@@ -240,18 +209,6 @@ class Tuner:
             specialised
         )
 
-    def fits_saved_plan(self, workload: Workload) -> bool:
-        plan, feed = self.constraints.options.plan, workload.feeds[0]
-        if plan is None or any(subgraph.device in workload.avoid for subgraph in plan.subgraphs):
-            return False
-        if plan.shapes is None or not self.is_open:
-            return not (workload.fixed and self.is_open)
-        return (
-            workload.fixed
-            and all(feed[name].shape == tuple(shape) for name, shape in plan.shapes.items() if name in feed)
-            and all(np.array_equal(feed[name], value) for name, value in plan.values.items() if name in feed)
-        )
-
     @property
     def compile_seconds(self) -> float:
         return self.general.weight_bytes / policy.COMPILE_BYTES_A_SECOND
@@ -262,54 +219,19 @@ class Tuner:
         engines = 0.0 if self.constraints.inventory.is_discovered else policy.START_SECONDS
         return engines + 3 * self.compile_seconds
 
-    # The cache
-
-    def recorded(self, workload: Workload) -> Record:
-        return record.read(self.constraints.store, self.key(workload))
-
-    def key(self, workload: Workload, in_use: TrustedPlan | None = None) -> str | None:
-        """All that the best plan depends on, or `None` where it is not worth remembering."""
-        constraints = self.constraints
-        inventory, options = constraints.inventory, constraints.options
-        has_code = self.source.custom_operators or (constraints.goal and constraints.goal.function)
-        if workload.avoid or options.profile or options.plan or has_code:
-            return None
-        sizes, values, residence = self._particulars(workload)
-        sized = not self.is_open or bool(sizes)
-        small = sized and len(self.general.operations) <= _FEW_OPERATIONS
-        if small and constraints.gains_nothing(self.specialise_for(workload)):
-            return None
-        machine = self._environment
-        if machine is None or registry.has_registered():
-            machine = [device_key(device, None) for device in inventory.allowed]
-        # A plan for open shapes that was tuned on requests serves requests of any other shape.
-        fixed = workload.fixed and self.is_open
-        # One that meets an accuracy goal must be found by a process that has no samples.
-        is_for_samples = workload.chosen and self.is_open and not (workload.traffic or constraints.goal)
-        shapes = sizes if fixed or is_for_samples else None
-        listed = {name: value.tolist() for name, value in values.items()}
-        asked = constraints.tolerance, options.tolerance, dict(options.pin), inventory.options
-        if constraints.goal is not None:
-            asked = *asked, constraints.goal.spec
-        base = (
-            [(s.device.id, s.settings) for s in in_use.plan.subgraphs]
-            if workload.traffic and in_use
-            else None
-        )
-        model = fingerprint(self.source), self.source.session_options
-        if constraints.phase is not None:
-            model = *model, self.source.carried, constraints.phase.name
-        return repr((model, machine, asked, fixed, shapes, listed, residence, base))
-
     # Details
 
     def _tune(self, workload: Workload, budget: Budget, in_use: TrustedPlan | None, stepwise: bool) -> Events:
         given = self.constraints.options.plan
-        if given is not None and self.fits_saved_plan(workload) and not self.constraints.counterexamples:
-            plan = self.load_saved(given, workload)
+        if (
+            given is not None
+            and self.recall.fits_saved_plan(workload)
+            and not self.constraints.counterexamples
+        ):
+            plan = self.recall.load_saved(given, workload)
             yield Winners((plan,), plan.tuning)
             return
-        store, key = self.constraints.store, self.key(workload, in_use)
+        store, key = self.constraints.store, self.recall.key(workload, in_use)
         earlier = record.read(store, key)
         rival = in_use if in_use is not None and workload.is_rivalled_by(in_use.specialised) else None
         wanted = min(budget.seconds, self.constraints.options.budget)
@@ -318,7 +240,7 @@ class Tuner:
         good_enough |= earlier.has_own_plan and self.constraints.lacks_samples(workload)
         if good_enough and not workload.untuned:
             yield Step("loading the cached plan", self.compile_seconds * earlier.has_own_plan)
-            if winners := self._revive(workload, key, earlier, rival):
+            if winners := self.recall.revive(workload, key, earlier, rival):
                 yield winners
                 return
         if workload.traffic and wanted == 0:
@@ -332,12 +254,12 @@ class Tuner:
         from trivium.tuner.tuning import Tuning
 
         if key is not None and workload.fixed and self.is_open and not workload.traffic:
-            record.update(store, self.key(Workload.without_inputs()), has_fixed_plans=True)
+            record.update(store, self.recall.key(Workload.without_inputs()), has_fixed_plans=True)
         specialised = self.specialise_for(workload)
         if workload.traffic and rival is not None and rival.specialised.sizes and not specialised.fixed:
             # At these sizes, the costs are known from tuning for latency.
             specialised = self.specialise(rival.specialised.sizes, None)
-        restore = partial(self._restore, workload, specialised.sizes)
+        restore = partial(self.recall.restore, workload, specialised.sizes)
         tuning = Tuning(self.constraints, workload, specialised, budget, in_use, key=key, restore=restore)
         yield from tuning.events(stepwise=stepwise)
 
@@ -365,96 +287,3 @@ class Tuner:
         tuning = TuningReport(origin=origin, tolerance=self.constraints.tolerance, verification=verification)
         tuning.accuracy = self.constraints.goal and self.constraints.goal.spec
         return TrustedPlan(specialised, program, tuning)
-
-    def _revive(
-        self, workload: Workload, key: str | None, earlier: Record, rival: TrustedPlan | None = None
-    ) -> Winners | None:
-        """The record's winners, compiled again. They are checked only on samples that are new to them."""
-        tuning, plans = earlier.report, []
-        if tuning is None or (rival is None and any(each.plan is None for each in earlier.winners)):
-            return None
-        unseen = workload.chosen and record.digest(workload.samples) != earlier.samples
-        unseen |= bool(self.constraints.counterexamples)
-        try:
-            for winner in earlier.winners:
-                if winner.plan is None:
-                    assert rival is not None
-                    plans.append(dataclasses.replace(rival, pace=winner.pace) if workload.traffic else rival)
-                    continue
-                report = PlanReport(*self._restore(workload, earlier.sizes, winner.plan), tuning)
-                plans.append(
-                    dataclasses.replace(self._load(workload, report, verify=unseen), pace=winner.pace)
-                )
-        except (DataError, DeviceError, UnsupportedError) as error:
-            logger.info("the cached plan no longer serves, so tuning starts again: %s", error)
-            return None
-        if unseen and earlier.checkpoint is None:
-            record.update(self.constraints.store, key, samples=record.digest(workload.samples))
-        tuning.cached = True
-        return Winners(tuple(plans), tuning)
-
-    def _restore(self, workload: Workload, sizes: Shapes, text: str) -> tuple[SpecialisedModel, Plan]:
-        """A plan from a record. One for open shapes keeps the sizes at which its times hold."""
-        from trivium.partitioner import plan_file
-
-        given = plan_file.loads(text)
-        specialised = self.specialise(sizes, None) if self.is_open and given.shapes is None else None
-        present = [device for device in given.devices if registry.still_has(device)]
-        inventory = self.constraints.inventory
-        return saved.restore(
-            given, specialised or self.specialise_for(workload), inventory, workload.homes, present
-        )
-
-    def _saved(self, given: SavedPlan, specialised: SpecialisedModel, homes: Sequence[Device]) -> PlanReport:
-        """A saved plan on this machine's devices."""
-        from trivium.tuner.planner import Planner
-
-        specialised, plan = saved.restore(given, specialised, self.constraints.inventory, homes)
-        planner = Planner(self.constraints, specialised, homes, only=[each.device for each in plan.subgraphs])
-        saved.check_support(specialised, plan, planner.support)
-        tuning = planner.report(specialised, Origin.SAVED)
-        tuning.saved_as, tuning.wishes = given.origin, dict.fromkeys(plan.placement, Wish(Option.PLAN))
-        tuning.unhonoured = ""
-        tuning.notes += saved.changes(given, plan)
-        return PlanReport(specialised, plan, tuning)
-
-    def _load(self, workload: Workload, report: PlanReport, *, verify: bool) -> TrustedPlan:
-        compiler, specialised = self.constraints.compiler(workload.homes), report.specialised
-        program = compiler.program(specialised, report.plan, keep=True)
-        if verify:
-            from trivium.tuner.verify.verifier import verifier_for
-
-            verifier = verifier_for(self.constraints, self.source, workload.feeds, compiler)
-            verifier.made_up = workload.made_up
-            difference = verifier.check(specialised, program, probe=False)
-            if difference.miss:
-                raise UnsupportedError(f"the plan misses the accuracy goal here: {difference}. Tune again.")
-            if not Goal(self.constraints.tolerance).weigh(difference).passes:
-                raise UnsupportedError(
-                    f"the plan is not within tolerance {self.constraints.tolerance:g} here: {difference}. "
-                    "`trivium verify` finds where; or loosen tolerance=, or tune again."
-                )
-            if difference.miss is None:
-                verifier.describe(report.tuning, specialised, difference.error, difference.overall)
-            else:
-                trial = Trial("", error=min(difference.error, policy.UNRELATED), score=difference.score)
-                verifier.describe_goal(report.tuning, specialised, trial)
-            return_memory(self.source)
-        return TrustedPlan(specialised, program, report.tuning)
-
-    def _particulars(self, workload: Workload) -> tuple[Shapes, dict[str, np.ndarray], Residence]:
-        """The sizes, the values that become constants, and where the other inputs and the outputs live."""
-        feed, types = workload.feeds[0], self.source.types
-        sizes = {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
-        if not feed and not self.is_open:
-            sizes = {name: types[name].sizes for name in self.source.inputs if types[name].is_static}
-        values = {name: feed[name].copy() for name in self.shape_inputs} if workload.fixed else {}
-        residence = Residence(
-            tuple((name, home.space) for name, home in workload.input_homes.items() if name not in values),
-            tuple((name, home.space) for name, home in workload.output_homes.items()),
-        )
-        return sizes, values, residence
-
-    @cached_property
-    def _environment(self) -> str | None:
-        return environment_key()

@@ -10,7 +10,7 @@ from trivium.providers import registry
 from trivium.providers.onnxruntime import engine
 from trivium.providers.openvino import blobs, compiler
 from trivium.runtime import specialised
-from trivium.tuner import tuner
+from trivium.tuner import recall
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ def test_a_model_that_gains_nothing_from_fixed_shapes_is_not_folded_for_them_aga
     feed = {"x": normal(256, 512)}
     options = {"devices": ["onnxruntime:cpu"], "budget": 0.05, "samples": [feed] if sampled else None}
     options["background"] = False
-    monkeypatch.setattr(tuner, "_FEW_OPERATIONS", 0)
+    monkeypatch.setattr(recall, "_FEW_OPERATIONS", 0)
     trivium.compile(model, **options).run(feed)
     no_discovery()
     monkeypatch.setattr(specialised, "fold", None)
