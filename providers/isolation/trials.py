@@ -32,7 +32,7 @@ is_child = False
 """Whether this process is such a child, and so does the work itself."""
 
 _KIND = "verdicts"
-_WAITS = (0.0, 60.0, 600.0, 3600.0, 86_400.0)
+_WAITS = (60.0, 600.0, 3600.0, 86_400.0)
 """Seconds until a crash or time-out is tried again, by how many there have been in a row."""
 _CHECK_SECONDS = 30.0
 

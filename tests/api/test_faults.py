@@ -53,19 +53,17 @@ def files(folder):
 @pytest.mark.parametrize(
     ("op_type", "timeout", "verdict"), [("Erf", "60", "crashed its process"), ("Sin", "2", "did not finish")]
 )
-def test_an_abort_or_a_hang_costs_one_operation_and_gets_a_second_chance(
-    start, tmp_path, op_type, timeout, verdict
-):
+def test_an_abort_or_a_hang_costs_one_operation_and_is_remembered(start, tmp_path, op_type, timeout, verdict):
     model, attempts = plain(f"y = {op_type}(a)"), []
-    for _ in range(3):
+    for _ in range(2):
         output, errors = start(model, TRIVIUM_COMPILE_TIMEOUT=timeout).communicate(timeout=200)
         assert errors == ""
         places, y, explanation = json.loads(output)
         assert list(places.values()) == ["gpu", "cpu"] and verdict in " ".join(explanation.split())
         assert error(np.float32(y), expected(model, {"x": X})["y"]) < 1e-4
         attempts.append((tmp_path / "log").read_text().split())
-    assert len(attempts[0]) < len(attempts[1]) == len(attempts[2])
-    assert not any(psutil.pid_exists(int(pid)) for pid in attempts[2])
+        Cache().clear("plans")
+    assert attempts[0] == attempts[1] and not any(psutil.pid_exists(int(pid)) for pid in attempts[0])
 
 
 @POSIX

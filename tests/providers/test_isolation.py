@@ -86,7 +86,7 @@ def test_only_success_and_refusal_are_remembered_for_good(monkeypatch):
     monkeypatch.setattr(trials, "time", SimpleNamespace(time=lambda: now[0]))
     crash = supervisor.ChildEnded("it", "crashed")
     assert [is_tried(DeviceError("reset")) for _ in range(3)] == [True] * 3
-    assert [is_tried(crash) for _ in range(3)] == [True, True, False]
+    assert [is_tried(crash) for _ in range(3)] == [True, False, False]
     now[0] += 61
     assert [is_tried(crash), is_tried(None)] == [True, False]
     now[0] += 601
