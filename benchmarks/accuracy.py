@@ -41,7 +41,7 @@ def achieved(metric, run, feeds, wanted):
 def tune(name, metric):
     samples, start = real.inputs(name, SAMPLES), time.perf_counter()
     trivium.compile(SUITE[name].path, samples=samples, accuracy={metric: LEAST})
-    return time.perf_counter() - start, harness.own_peak()
+    return time.perf_counter() - start, harness.peak_resident()
 
 
 def start(name, metric):

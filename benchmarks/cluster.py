@@ -97,14 +97,6 @@ def write_large_model(path, layers):
     return layers * WIDTH * WIDTH * 4
 
 
-def peak_resident(pid):
-    """The most that a process ever held, with the pages that it shares with the object store."""
-    status = Path(f"/proc/{pid}/status")
-    if status.exists():
-        return next(int(x.split()[1]) << 10 for x in status.read_text().splitlines() if x.startswith("VmHWM"))
-    return getattr(psutil.Process(pid).memory_info(), "peak_wset", None)
-
-
 def memory(report, layers, folder):
     path = folder / "large.onnx"
     size = write_large_model(path, layers)
@@ -114,7 +106,7 @@ def memory(report, layers, folder):
         time.sleep(harness.PAUSE)
         workers = graph.workers
         resident = max(harness.resident(psutil.Process(each.pid)) for each in workers)
-        peaks = [peak_resident(each.pid) for each in workers]
+        peaks = [harness.peak_resident(each.pid) for each in workers]
     wanted = peers.plain_onnxruntime(path)(inputs)
     subject, note = f"{STAGES} stages: largest worker's", f"the model has {size / 1e6:,.0f} MB of weights"
     report.add(f"{subject} weights / model's", max(each.weight_bytes for each in workers) / size, note=note)

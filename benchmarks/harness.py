@@ -71,16 +71,16 @@ def in_fresh_process(script: str | Path, *arguments: object):
     return json.loads(output.splitlines()[-1])
 
 
-def own_peak():
-    """The most bytes that this process has had resident."""
+def peak_resident(pid=None):
+    """The most bytes that a process, this one by default, has had resident. macOS tells only of this one."""
     if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
+        return psutil.Process(pid).memory_info().peak_wset
     if sys.platform == "linux":
         # There, getrusage would start from the parent's peak.
-        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+        return 1024 * int(Path(f"/proc/{pid or 'self'}/status").read_text().split("VmHWM:")[1].split()[0])
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss if pid is None else None
 
 
 def resident(process: psutil.Process | None = None) -> int:

@@ -46,7 +46,7 @@ def run_large_model(folder):
     graph = trivium.compile(Path(folder, "large.onnx"), samples=[inputs], pin=pins)
     error = harness.error(graph.run(inputs), [np.load(Path(folder, "y.npy"))])
     devices = [part.device.id for part in graph.plan.subgraphs]
-    return {"error": error, "devices": devices, "peak": harness.own_peak()}
+    return {"error": error, "devices": devices, "peak": harness.peak_resident()}
 
 
 def write_large_model(folder, layers):

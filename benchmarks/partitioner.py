@@ -73,7 +73,7 @@ def made_up(shape, size):
 
 def measure(shape, size):
     """The least processor time of three runs, and how far the problem and its solving raise peak memory."""
-    before = harness.own_peak()
+    before = harness.peak_resident()
     problem = made_up(shape, size)
     times = []
     for _ in range(3):
@@ -81,7 +81,7 @@ def measure(shape, size):
         plan = partition(problem)
         times.append(time.process_time() - start)
         check_plan(problem, plan)
-    return min(times), harness.own_peak() - before
+    return min(times), harness.peak_resident() - before
 
 
 def main():

@@ -34,7 +34,7 @@ import gc
 for session in [each for each in gc.get_objects() if isinstance(each, trivium.InferenceSession)]:
     session.graph.tune()
 """
-# A process inherits its parent's `ru_maxrss`, so the peak is read from Linux's own count for this program.
+# As `harness.peak_resident`, which a script cannot import without adding to its own time and memory.
 REPORT = """
 import resource
 np.savez(sys.argv[2], *answers)
