@@ -6,6 +6,7 @@ A provider chooses among them for its engine, and applies them with `rewrite.wit
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from trivium.graph.onnx.types import element_type
 from trivium.graph.passes.forms import Draft, require
 
 _BROADCASTING = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Max", "Min"})
+_FLOAT, _DOUBLE = element_type(np.dtype(np.float32)), element_type(np.dtype(np.float64))
 _SELU = {"alpha": 1.67326319217681884765625, "gamma": 1.05070102214813232421875}
 
 
@@ -99,13 +101,27 @@ def group_normalization(draft: Draft) -> str:
     return add("Reshape", result, add("Shape", x))
 
 
-def centred(draft: Draft) -> str:
+def centred(draft: Draft) -> list[str]:
     """A layer or instance normalisation of an input that has lost its mean, for a one-pass variance."""
     operation, x = draft.operation, draft.inputs[0]
-    require(len(operation.writes) == 1)
     first = 2 if operation.op_type == "InstanceNormalization" else draft.attributes.get("axis", -1)
     mean = draft.reduce("ReduceMean", x, range(first % max(draft.rank, 1), draft.rank))
-    return draft.add_like(operation, (draft.add("Sub", x, mean), *draft.inputs[1:]))
+    inputs = (draft.add("Sub", x, mean), *draft.inputs[1:])
+    results = [name and draft.fresh("centred") for name in operation.outputs]
+    draft.append(replace(operation, name=results[0], inputs=inputs, outputs=tuple(results)))
+    if any(results[1:2]):
+        stashed = draft.add("Cast", mean, to=draft.attributes.get("stash_type", _FLOAT))
+        results[1] = draft.add("Add", results[1], stashed)
+    return results
+
+
+def in_float64(draft: Draft) -> str:
+    """The operation on float64 copies of its float32 inputs."""
+    inputs = [
+        draft.add("Cast", name, to=_DOUBLE) if name and draft.model.types[name].dtype == np.float32 else name
+        for name in draft.inputs
+    ]
+    return draft.add("Cast", draft.add_like(draft.operation, inputs), to=_FLOAT)
 
 
 def log_sum_exp(draft: Draft) -> str:

@@ -38,6 +38,9 @@ def _cpu_rule(model: Model, operation: Operation, small: Collection[str]) -> for
     match operation.op_type:
         case name if name in _LEVELS_OFF and operation.outputs[0] in small:
             return _LEVELS_OFF[name]
+        # Unless the length is a power of two, its angles grow with the length, and so does their rounding.
+        case "DFT" | "STFT" if model.types[operation.inputs[0]].dtype == np.float32:
+            return exact.in_float64
         case "GroupNormalization":
             return exact.group_normalization
         case "LRN" if model.types[operation.inputs[0]].dtype == np.float32:

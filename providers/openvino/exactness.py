@@ -67,8 +67,6 @@ def _rules(model: Model) -> dict[str, forms.Rule]:
                 rules[operation.name] = exact.shielded
             case "Div" if result in quotients and _has_rounded_reciprocal(model, operation):
                 rules[operation.name] = exact.true_quotient
-            case _ if exact.raises_rank(model, operation):
-                rules[operation.name] = exact.equal_ranks
             case "Add" | "Sub" if readers & _ABSORBS_OFFSETS:
                 size = constant_size(model, operation)
                 if size >= _LARGE_OFFSET or (size and result in deciding):
