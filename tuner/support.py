@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from trivium.graph.errors import DeviceError, UnsupportedError
-from trivium.graph.model import Model
+from trivium.graph.model import Model, Operation
 from trivium.graph.passes import rewrite
+from trivium.graph.passes.sensitivity import ahead_of_steps, is_step
 from trivium.graph.passes.shapes import shape_arithmetic
 from trivium.providers import registry
-from trivium.providers.interface import HOST, Device
+from trivium.providers.interface import HOST, Device, Precision
 from trivium.runtime.specialised import SpecialisedModel
 from trivium.tuner import policy
 from trivium.tuner.inventory import Inventory, matches
@@ -52,15 +53,21 @@ class Support:
         self.faults: dict[str, list[str]] = {}
         """By device id, the operations that it accepted and then failed on."""
         self._answers: dict[tuple[SpecialisedModel, str], dict[str, str]] = {}
+        self._steps: dict[SpecialisedModel, dict[str, str]] = {}
         self.lost: dict[str, str] = {}
         """What went wrong with each device that failed as a whole, by its id."""
 
-    def refusals(self, specialised: SpecialisedModel, device: Device) -> dict[str, str]:
+    def refusals(
+        self, specialised: SpecialisedModel, device: Device, precision: Precision | None = None
+    ) -> dict[str, str]:
+        """At the device's usual precision, unless another is given."""
         if device.id in self.lost:
             return dict.fromkeys(specialised.model.by_name, f"the device failed: {self.lost[device.id]}")
         barred = self._barred.get(device.id, {})
-        return {n: r for n, r in barred.items() if n in specialised.model.by_name} | self._answer(
-            specialised, device
+        return (
+            {n: r for n, r in barred.items() if n in specialised.model.by_name}
+            | self._too_fine(specialised, precision or device.precisions[0])
+            | self._answer(specialised, device)
         )
 
     def asked(self, specialised: SpecialisedModel) -> dict[str, dict[str, str]]:
@@ -141,7 +148,8 @@ class Support:
         """The model with each operation that a device refuses in an equivalent form that it runs."""
         model, chosen = specialised.model, {}
         for device in devices:
-            for name in self._answer(specialised, device).keys() - chosen.keys():
+            too_fine = self._too_fine(specialised, device.precisions[0])
+            for name in self._answer(specialised, device).keys() - chosen.keys() - too_fine.keys():
                 forms = rewrite.equivalent_forms(model, model.by_name[name])
                 if form := next((form for form in forms if not self._ask(device, form.model)), None):
                     chosen[name] = form.name
@@ -180,6 +188,14 @@ class Support:
             f"{preferred[0].label} refuses {share or 1:.0%} of the arithmetic, such as "
             f"{heaviest.name!r} ({heaviest.op_type}): {answers[0][heaviest.name].rstrip('.')}"
         )
+
+    def _too_fine(self, specialised: SpecialisedModel, precision: Precision) -> dict[str, str]:
+        """What no device may compute at this precision."""
+        if precision == "f32":
+            return {}
+        if specialised not in self._steps:
+            self._steps[specialised] = _step_refusals(specialised)
+        return self._steps[specialised]
 
     def _answer(self, specialised: SpecialisedModel, device: Device) -> dict[str, str]:
         if (specialised, device.id) not in self._answers:
@@ -221,6 +237,18 @@ def _ask(device: Device, model: Model) -> dict[str, str]:
                 if not model.types[name].is_static:
                     refusals.setdefault(operation.name, f"{name!r} has no static shape: {model.types[name]}")
     return refusals
+
+
+def _step_refusals(specialised: SpecialisedModel) -> dict[str, str]:
+    def counts(step: Operation) -> bool:
+        """A form of a continuous operator may compare, to choose between branches that meet."""
+        origin = specialised.origin(step.name)
+        return origin.name not in specialised.rewrites or is_step(specialised.source, origin)
+
+    return {
+        name: f"in 16 bits, a value could land on the other side of a step of {step.op_type} {step.name!r}"
+        for name, step in ahead_of_steps(specialised.model, counts).items()
+    }
 
 
 def _explain_stuck(

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from trivium.graph.model import Model, Operation
+from trivium.graph.passes.sensitivity import decisive
 from trivium.providers.interface import Precision
 
 _HELD_EXACTLY = 2**31 - 1
@@ -48,6 +49,7 @@ class IntegerBounds:
     def __init__(self, model: Model, precision: Precision = "f32") -> None:
         self._model, self._is_half = model, precision == "f16"
         self._computed = _COMPUTED_IN_FLOAT16 if self._is_half else _COMPUTED_EXACTLY
+        self._deciding = decisive(model) if self._is_half else set()
         self._wide = {name for name, value in model.types.items() if is_wide(value.dtype)}
         self.fed = set(model.inputs)
         """Values that depend on the contents of the inputs, and not just on their shapes."""
@@ -138,7 +140,7 @@ class IntegerBounds:
             if self._casts_floats(operation):
                 return _COMPUTED_IN_FLOAT16
             if operation.outputs[0] not in self._wide:
-                return _LARGEST_FLOAT16
+                return _COMPUTED_IN_FLOAT16 if operation.outputs[0] in self._deciding else _LARGEST_FLOAT16
         return _HELD_EXACTLY
 
     def _result(self, operation: Operation, operands: Mapping[str, float], fed: bool) -> float:

@@ -8,7 +8,7 @@ from tests.providers.running import REFERENCE, normal, parse, prepare, refusals
 from tests.sweep.cases import families
 from trivium.graph.errors import UnsupportedError
 from trivium.graph.onnx.load import load
-from trivium.providers.onnxruntime.exactness import webgpu_faults
+from trivium.providers.onnxruntime.exactness import webgpu_faults, with_exact_forms
 from trivium.providers.refusal import RefusedValuesError
 
 OPENVINO = "openvino:cpu"
@@ -40,6 +40,7 @@ EXACT_ON_BOTH = {
     "softplus": ("y = Softplus(x)", TAIL, lambda x: np.logaddexp(0, x)),
     "log of softplus": ("s = Softplus(x) y = Log(s)", TAIL, lambda x: np.log(np.logaddexp(0, x))),
     "sigmoid": ("y = Sigmoid(x)", TAIL, sigmoid),
+    "sign of a tail": ("s = Sigmoid(x) a = Atan(s) y = Sign(a)", TAIL, np.ones_like),
     "elu": ("y = Elu(x)", SMALL, lambda x: np.where(x < 0, np.expm1(x), x)),
     "erf": ("y = Erf(x)", SMALL, erf),
     "softplus written out": (
@@ -137,11 +138,12 @@ def test_what_has_no_exact_form_is_refused_alone(device, text, refused):
     ("text", "accepted", "rejected"),
     [
         ("y = Equal(x, zero)", [2047, 0], [2049, 0]),
+        ("f = Cast<to = 1>(x) y = Greater(f, k)", [2047, 0], [2049, 0]),
         ("y = Cast<to = 1>(x)", [2048, 30_000], [90_000, 0]),
     ],
 )
 def test_a_float16_device_takes_only_the_integers_that_it_holds(text, accepted, rejected):
-    model = parse(f"(int32[2] x) => (y) {{ {text} }}", zero=np.int32(0))
+    model = parse(f"(int32[2] x) => (y) {{ {text} }}", zero=np.int32(0), k=np.float32(2046))
     run = prepare("openvino:npu", model)
     np.testing.assert_array_equal(run(np.int32(accepted)), prepare(REFERENCE, model)(np.int32(accepted)))
     with pytest.raises(RefusedValuesError, match="exact up to"):
@@ -166,3 +168,22 @@ def test_huge_values_saturate_when_quantised_in_blocks(device):
 @pytest.mark.parametrize(("family", "seed"), [("random/group_query_attention", 1), ("random/resize", 9)])
 def test_webgpu_is_refused_a_softcap_and_symmetric_ties(family, seed):
     assert len(webgpu_faults(load(families()[family](seed).proto))) == 1
+
+
+@pytest.mark.parametrize("node", ["DFT<onesided = 1>(x)", "STFT(x, size, window)"])
+def test_a_long_transform_of_any_length_is_accurate(node):
+    x, constants = normal(1, 3000, 1), {"size": np.array(3000), "window": np.ones(3000, np.float32)}
+    (y,) = prepare(REFERENCE, parse(f"(float[1, 3000, 1] x) => (y) {{ y = {node} }}", **constants))(x)
+    right = np.fft.rfft(x.ravel().astype(float))
+    np.testing.assert_allclose(y.ravel().view(np.complex64), right, atol=1e-6 * np.abs(right).max())
+
+
+@pytest.mark.parametrize("outputs", ["y, mean, scale", 'y, "", scale'])
+def test_webgpu_centres_a_normalisation_that_returns_its_statistics(outputs):
+    returned = outputs.replace('"", ', "")
+    text = f"(float[3, 4] x) => ({returned}) {{ {outputs} = LayerNormalization(x, w) }}"
+    model, x = parse(text, w=np.ones(4, np.float32)), normal(3, 4) + 10
+    centred = with_exact_forms(model, on_webgpu=True)
+    assert "Sub" in {operation.op_type for operation in centred.operations}
+    for found, right in zip(prepare(REFERENCE, centred)(x), prepare(REFERENCE, model)(x), strict=True):
+        np.testing.assert_allclose(found, right, 1e-4, 1e-5, strict=True)

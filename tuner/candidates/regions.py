@@ -32,7 +32,7 @@ class Regions:
         self._device, self._settings, self.label = device, settings, label
         choices = search.support.choices(base.specialised)
         favoured, wished = choices.favoured, choices.wishes
-        refused = search.support.refusals(base.specialised, device)
+        refused = search.support.refusals(base.specialised, device, settings.precision)
         free = {n for n in favoured if n not in refused and (n not in wished or device.id in favoured[n])}
         self._regions = _regions(search, base, free)
         self.movable = [
