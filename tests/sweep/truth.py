@@ -13,7 +13,7 @@ from tests.providers.running import REFERENCE, find
 from trivium.graph.errors import UnsupportedError
 from trivium.graph.operators import is_random
 from trivium.graph.passes import rewrite
-from trivium.graph.passes.sensitivity import constant_size, decisive
+from trivium.graph.passes.sensitivity import constant_size, decisive, is_step
 from trivium.providers.interface import Effort
 from trivium.providers.numpy.evaluator import prepare
 from trivium.providers.numpy.faults import known_fault
@@ -58,7 +58,7 @@ SETTINGS = {"Resize": (1, 2), "Upsample": (1,), "Pow": (1,)}
 
 _DEFAULT_MODES = {"Resize": "nearest", "Upsample": "nearest"}
 _ROUNDINGS = 4
-_PAIRS = 3
+_PAIRS, _PAIRS_AT_A_STEP = 3, 16
 _SPREADS = 8
 
 
@@ -87,9 +87,9 @@ class Truth:
         forms = {
             operation.name: form
             for operation in model.operations
-            if operation.domain or operation.op_type == "SimplifiedLayerNormalization"
+            if operation.op_type not in GATED | LEVEL_OFF
             for form in rewrite.equivalent_forms(model, operation)[:1]
-            if operation.op_type not in GATED
+            if _is_judged_by_parts(operation, form)
         }
         self.model, self._precision = rewrite.apply(model, forms), precision
         self._steps = [(each, _step(self.model, each, exact_ties)) for each in self.model.operations]
@@ -107,12 +107,19 @@ class Truth:
             self._check_defined(values)
             exact = [values[name] for name in self.model.outputs]
             plays = [np.zeros(value.shape) for value in exact]
-            for seed in range(_PAIRS):
+            steps = [name for x in self.model.operations if is_step(self.model, x) for name in x.writes]
+            has_jumped = False
+            # Two jumps can cancel in each of a few runs. More runs tell them apart, and get no margin.
+            for seed in range(_PAIRS_AT_A_STEP):
+                if seed >= _PAIRS and not has_jumped:
+                    break
+                margin = _SPREADS if seed < _PAIRS else 1
                 for sign in (1, -1):
                     moved = self._run(feeds, np.random.default_rng(seed), sign)
+                    has_jumped |= any(not np.array_equal(moved[name], values[name]) for name in steps)
                     for at, name in enumerate(self.model.outputs):
-                        plays[at] = np.maximum(plays[at], _distance(moved[name], exact[at]))
-        return [Answer(value, _SPREADS * play) for value, play in zip(exact, plays, strict=True)]
+                        plays[at] = np.maximum(plays[at], margin * _distance(moved[name], exact[at]))
+        return [Answer(value, play) for value, play in zip(exact, plays, strict=True)]
 
     def _check_defined(self, values):
         for value in values.values():
@@ -211,6 +218,12 @@ class Truth:
         if op_type in GATED:
             return size + sum(np.abs(x) for x in inputs)
         return size
+
+
+def _is_judged_by_parts(operation, form):
+    """An operator that is not ONNX's, or that ONNX defines by one whose small results are not accurate."""
+    is_foreign = operation.domain or operation.op_type == "SimplifiedLayerNormalization"
+    return is_foreign or any(part.op_type in LEVEL_OFF - TAILS for part in form.operations)
 
 
 def _at_the_ends(result, dtype, op_type):
