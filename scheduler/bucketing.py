@@ -14,6 +14,7 @@ import numpy as np
 
 from trivium.graph.errors import DataError, UnsupportedError
 from trivium.providers.interface import HOST, Device
+from trivium.runtime.plans import devices_of
 from trivium.scheduler.bucket_maker import BucketMaker
 from trivium.scheduler.buckets import Buckets, is_accelerated
 from trivium.scheduler.loading import General, Loader
@@ -79,6 +80,17 @@ class Bucketing:
         is_left_out = general is not None and bool(general.preferred.tuning.unhonoured)
         return is_left_out and any(
             each.space != HOST for each in self._constraints.inventory.preferences()[0][1]
+        )
+
+    @property
+    def _has_preferred_plan(self) -> bool:
+        """Whether every shape already runs where the caller wants it, so that no other plan may take any."""
+        general, inventory = self._table.general, self._constraints.inventory
+        if general is None or not inventory.has_preference or self.is_asked:
+            return False
+        preferred = {device for _, tier in inventory.preferences() for device in tier}
+        return not general.preferred.tuning.unhonoured and not preferred.isdisjoint(
+            devices_of(general.preferred.plan)
         )
 
     @property
@@ -181,7 +193,7 @@ class Bucketing:
 
     def _is_settled(self, signature: Signature, inputs: Sequence[Any]) -> bool:
         """Whether the request has its plan, or is known to be better off without one."""
-        if self._table.fixed(signature) is not None:
+        if self._table.fixed(signature) is not None or self._has_preferred_plan:
             return True
         point, general = self._point(signature, inputs), self._table.general
         if general is not None and (
@@ -270,6 +282,8 @@ class Bucketing:
             return
         inputs, asked = self._table.inputs(feed), self.is_asked
         signature, accelerators = self._table.signature(inputs), self._accelerators()
+        if self._has_preferred_plan:
+            return
         if not asked and any(device.takes_open_shapes for device in accelerators):
             yield from self._divide(feed, budget)
         if not self.is_prompt and all(device.takes_open_shapes for device in accelerators):

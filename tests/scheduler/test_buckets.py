@@ -251,3 +251,13 @@ def test_unasked_a_bucket_gets_only_the_sizes_at_which_it_is_timed_as_faster(mad
     kinds(graph, TOKENS, map(tokens, (4001, 4005, 3990, 2)))
     graph.tune()
     assert kinds(graph, TOKENS, map(tokens, (3, 3900))) == places
+
+
+def test_a_preferred_device_with_open_shapes_gets_no_rival_plans(made_up):
+    gpu, other = made_up(shapes="open"), made_up("other")
+    gpu.seconds = lambda operation, precision: 0.01 * (operation.name == "a_op")
+    graph = trivium.compile(TOKENS, devices=["onnxruntime:cpu", "madeup", "other"], prefer="madeup", budget=3)
+    kinds(graph, TOKENS, map(tokens, (2000, 1990, 4)))
+    graph.tune()
+    assert kinds(graph, TOKENS, map(tokens, (3, 1900))) == [gpu.device.kind] * 2
+    assert "Requests of" not in graph.explain() and other.compiles == 0
