@@ -19,6 +19,7 @@ from trivium.providers.wgpu.ir.node import FLOAT32, Value, constant, loads, wher
 from trivium.providers.wgpu.ir.sizes import at_most, divides, is_open
 from trivium.providers.wgpu.ir.substitution import assign, substitute
 from trivium.providers.wgpu.ir.tensor import Indices
+from trivium.providers.wgpu.kernels.lines import Lines
 from trivium.providers.wgpu.kernels.product import PANEL, Product, Side, extents, locate, typical, weight_load
 from trivium.providers.wgpu.shader import Kernel, Shader
 
@@ -41,14 +42,16 @@ class RegisterTiles:
         assert product is not None
         own, shared = product.sides[self.side], product.sides[1 - self.side]
         depth, step = _depth_order(product, own)
-        tiles = (-(-shared.size // self.columns), -(-own.size // (self.rows * self.lanes)))
+        lines = Lines.of(stage, own.axes)
+        tiles = (-(-shared.size // self.columns), -(-lines.segments(self.rows) // self.lanes))
         shader = Shader(f"product {product.sizes} in registers {self.rows}x{self.columns}")
         (*batch, column_tile, row_tile), lane = shader.workgroups(
             [*extents(product.batch), *tiles], self.lanes
         )
         at = assign(product.batch, batch)
-        rows = [(row_tile * self.lanes + lane) * self.rows + row for row in range(self.rows)]
-        places = [at | locate(own.axes, row) for row in rows]
+        line, start = lines.segment(shader, row_tile * self.lanes + lane, self.rows)
+        rows = [start + row for row in range(self.rows)]
+        places = [at | lines.locate(line, row) for row in rows]
         lefts = [substitute(own.factor, place) for place in places]
         columns = [
             at | locate(shared.axes, column_tile * self.columns + each) for each in range(self.columns)
@@ -95,7 +98,7 @@ class RegisterTiles:
         with each_column(shader, [[total.get() for total in row] for row in totals]) as (offset, results):
             column = column_tile * self.columns + offset
             for row, place, result in zip(rows, places, results, strict=True):
-                with shader.when((row < own.size) & (column < shared.size)):
+                with shader.when(lines.has(line, row) & (column < shared.size)):
                     stage.store(shader, {biased: result, **place, **locate(shared.axes, column)})
         return [shader.finish()]
 
@@ -153,22 +156,25 @@ def _blocks(depth: Indices, step: int) -> tuple[Index, int]:
     return longest, next(blocks for blocks in range(most, 0, -1) if units % blocks == 0)
 
 
-def candidates(product: Product, capabilities: Capabilities, uses: int) -> list[RegisterTiles]:
+def candidates(stage: Stage, product: Product, capabilities: Capabilities, uses: int) -> list[RegisterTiles]:
     """The tiles that an estimate ranks best."""
     costs: dict[RegisterTiles, float] = {}
     for side in (0, 1):
         own, shared = product.sides[side], product.sides[1 - side]
+        lines = Lines.of(stage, own.axes)
         widths = {min(width, typical(shared.axes)) for width in (4, 8, 12, 16, 24, 32, 48, 64)}
         heights = {min(height, typical(own.axes)) for height in (1, 2, 3, 4, 5, 6, 7, 8, 14, 16)}
         for rows, columns in itertools.product(sorted(heights), sorted(widths)):
             if rows * columns <= 256:
                 variant = RegisterTiles(side, rows, columns)
-                running, compiling = _estimate(variant, product, capabilities)
+                running, compiling = _estimate(variant, product, lines, capabilities)
                 costs[variant] = running * uses * _EXPECTED_RUNS + compiling
     return sorted(costs, key=costs.__getitem__)
 
 
-def _estimate(variant: RegisterTiles, product: Product, capabilities: Capabilities) -> tuple[float, float]:
+def _estimate(
+    variant: RegisterTiles, product: Product, lines: Lines, capabilities: Capabilities
+) -> tuple[float, float]:
     """Nanoseconds to run and to compile. Fitted to lavapipe on an AMD EPYC."""
     own, shared = product.sides[variant.side], product.sides[1 - variant.side]
     rows, columns, step = variant.rows, variant.columns, _depth_order(product, own)[1]
@@ -177,13 +183,13 @@ def _estimate(variant: RegisterTiles, product: Product, capabilities: Capabiliti
     packed = weight_load(shared.factor) is not None and columns % 4 == 0 and in_panels
     broadcast = (0.9 if packed else 1.6) if capabilities.shared_loads else gather
     gathers = float(rows)
-    if _sliding_axis(product, own) is not None and divides(rows, own.axes[-1].extent):
+    if _sliding_axis(product, own) is not None and (lines.outer or divides(rows, own.axes[-1].extent)):
         gathers = (rows + step - 1) / step
     per_step = 1.9 * rows * columns + gather * gathers + broadcast * columns + 12 / step
     groups = (
         typical(product.batch)
         * math.ceil(typical(shared.axes) / columns)
-        * math.ceil(typical(own.axes) / rows / SIMD_LANES)
+        * math.ceil(lines.typical_segments(rows) / SIMD_LANES)
     )
     run = groups * (300 + typical(product.depth) * per_step + 3 * gather * rows * columns)
     compiling = 1e6 * step * (0.5 * rows * columns + 2.5 * columns + 8 * gathers) + 1e7 * rows

@@ -52,7 +52,7 @@ def candidates(stage: Stage, capabilities: Capabilities, uses: int = 1) -> list[
         general: list[Variant] = [_sequential(stage)]
         if product is None:
             return [*(Neighbours(n, SIMD_LANES) for n in (4, 2) if Neighbours.suits(stage)), *general]
-        tiled = registers.candidates(product, capabilities, uses)[:6]
+        tiled = registers.candidates(stage, product, capabilities, uses)[:6]
         return (
             [*general, *tiled] if typical(stage.axes) * typical(product.depth) < _SMALLEST_TILED else [*tiled]
         )

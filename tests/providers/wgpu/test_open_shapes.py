@@ -1,5 +1,6 @@
 """A subgraph with open dimensions takes new shapes with no compile, and its memory stays bounded."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -126,3 +127,25 @@ def test_every_shape_runs_on_a_preferred_gpu_as_one_subgraph(gpu, layer, check, 
         for length in (9, 12, 7, 30):
             check(lambda arrays: graph.run({"x": arrays[0]}).values(), 2, length)
             assert [subgraph.device.id for subgraph in graph.plan.subgraphs] == [gpu.id]
+
+
+def convolution(groups, stride):
+    builder = ModelBuilder()
+    x, weights = builder.input("x", ["batch", 8, "height", "width"]), normal(8, 8 // groups, 3, 3)
+    y = builder.add("Conv", x, weights, normal(8), group=groups, pads=[1] * 4, strides=[stride] * 2)
+    return fold(builder.build(y))
+
+
+@pytest.mark.parametrize(("groups", "stride"), [(1, 1), (1, 2), (8, 1), (8, 2)])
+def test_a_convolution_divides_by_open_sizes_once_for_a_whole_tile(gpu, groups, stride):
+    model = convolution(groups, stride)
+    session = onnxruntime.InferenceSession(to_proto(model).SerializeToString())
+    executable = PROVIDER.compile(gpu, model, Settings(options=(("family", "software"),)), Effort())
+    run = Bound(PROVIDER, gpu, model, executable).run
+    shapes = [(2, 8, 96, 96), (3, 8, 61, 67), (2, 8, 2500, 2), (1, 8, 3, 2001)]
+    for x in (normal(*shape) for shape in shapes):
+        np.testing.assert_allclose(run([x])[0], session.run(None, {"x": x})[0], atol=1e-4, strict=True)
+    (kernel,) = executable.sized((shapes[0],)).loaded.kernels
+    assert "registers" in kernel.name and "registers 1x" not in kernel.name
+    # A quotient and a remainder each: for the workgroup's tile, the segment's line, and the line's image.
+    assert len(re.findall(r"[/%] size", kernel.text)) <= 6

@@ -21,6 +21,7 @@ from trivium.graph.passes.extract import extract
 from trivium.graph.passes.fold import fold
 from trivium.providers.interface import Effort, Settings
 from trivium.providers.refusal import RefusedValuesError
+from trivium.providers.wgpu.kernels.registers import RegisterTiles
 
 INVALID = (onnxruntime_errors.Fail, onnxruntime_errors.InvalidArgument, onnxruntime_errors.RuntimeException)
 
@@ -60,7 +61,7 @@ def stretched(array, old, new):
     return array
 
 
-def check_opened(case, size, device, family):
+def check_opened(case, size, device, family, **options):
     """Opens every axis of this size. Gives how many sizes ran."""
     drawn = case.feeds
     for value in case.proto.graph.input:
@@ -71,7 +72,8 @@ def check_opened(case, size, device, family):
     if not model.operations or PROVIDER.support(device, model):
         return 0
     part = extract(model, model.operations)
-    executable = PROVIDER.compile(device, part, Settings(options=(("family", family),)), Effort())
+    settings = Settings(options=(("family", family), *options.items()))
+    executable = PROVIDER.compile(device, part, settings, Effort())
     ran = 0
     # A compile serves sizes up to four times its first, and buffers have room for an eighth more.
     for new in (size, size + 1, 1, 4 * size, 4 * size + 1, size - 1, 0):
@@ -103,6 +105,16 @@ def test_other_sizes(name, minimum_gpu):
         if checked == wanted:
             return
     assert checked
+
+
+@pytest.mark.parametrize("tiles", [RegisterTiles(0, 3, 8), RegisterTiles(1, 4, 2, 64)], ids=repr)
+@pytest.mark.parametrize("operator", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize(("kernel", "stride"), [(1, 1), (3, 1), (3, 2)])
+def test_tiles_that_overhang_a_line(minimum_gpu, tiles, operator, kernel, stride):
+    draw = Draw(0)
+    x, weights = draw.array([5, 2, 5, 5]), fixed(draw.array([2, 2, kernel, kernel]), np.float32)
+    case = Case(operator, x, weights, pads=[kernel // 2] * 4, strides=[stride] * 2)
+    assert check_opened(case, 5, minimum_gpu, "software", kernel=repr(tiles)) >= 6
 
 
 @pytest.mark.parametrize(
