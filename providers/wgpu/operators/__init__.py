@@ -13,6 +13,7 @@ from trivium.providers.wgpu import storage
 from trivium.providers.wgpu.ir.node import Refusal
 from trivium.providers.wgpu.ir.sizes import is_open
 from trivium.providers.wgpu.ir.tensor import Constant, Measured, Tensor
+from trivium.providers.wgpu.operators import dequantized
 from trivium.providers.wgpu.operators.call import NEEDS_FIXED_SIZES, Call, Target
 from trivium.providers.wgpu.operators.table import MOVING, NEWEST_OPSET, OPERATORS
 
@@ -41,7 +42,9 @@ def lower(
     try:
         if "double" in [storage.family(each.dtype) for each in inputs if each] and key not in MOVING:
             raise Refusal("WGSL has no float64 arithmetic")
-        result = call.invoke(OPERATORS[key], inputs, operation.attributes)
+        result = dequantized.product(call, inputs) or call.invoke(
+            OPERATORS[key], inputs, operation.attributes
+        )
     except UnsupportedError as error:
         raise Refusal(str(error)) from error
     except (IndexError, ValueError, ZeroDivisionError) as error:

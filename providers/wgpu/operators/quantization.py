@@ -9,7 +9,9 @@ import numpy as np
 
 from trivium.providers.wgpu.ir import layers
 from trivium.providers.wgpu.ir.node import FLOAT32, INT32, Refusal, Value, apply, where
+from trivium.providers.wgpu.ir.sizes import broadcast_shapes
 from trivium.providers.wgpu.ir.tensor import (
+    Computed,
     Indices,
     Tensor,
     cast,
@@ -33,8 +35,8 @@ from trivium.providers.wgpu.operators.call import (
     replace,
 )
 from trivium.providers.wgpu.operators.products import biased
-from trivium.providers.wgpu.operators.windows import convolution
-from trivium.providers.wgpu.operators.words import packed_matmul
+from trivium.providers.wgpu.operators.windows import convolution, convolution_windows
+from trivium.providers.wgpu.operators.words import packed_convolution, packed_matmul
 
 _EXACT_TERMS = 2**24 // 255**2
 """So many products of 8-bit differences add up exactly in float32, where the tiled kernels can take them."""
@@ -90,6 +92,25 @@ def centred(x: Tensor, zero: Tensor | None) -> Tensor:
     return cast(difference, FLOAT32)
 
 
+def _is_bytes(x: Tensor) -> bool:
+    return x.dtype in (np.int8, np.uint8)
+
+
+def _restored(codes: Tensor, scale: Tensor, zero: Tensor | None) -> Computed:
+    result = elementwise(lambda a, b: a * b, centred(codes, zero), scale)
+    assert isinstance(result, Computed)
+    return result
+
+
+class Dequantized(Computed):
+    """`(codes - zero) * scale` in float32, which keeps its bytes for a product to read in its place."""
+
+    def __init__(self, codes: Tensor, scale: Tensor, zero: Tensor | None) -> None:
+        result = _restored(codes, scale, zero)
+        super().__init__(result.shape, result.axes, result.value)
+        self.codes, self.scale, self.zero = codes, scale, zero
+
+
 def dequantize(
     call: Call,
     x: Tensor,
@@ -100,8 +121,8 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    steps = centred(x, zero and _spread(zero, x, axis, block_size))
-    result = elementwise(lambda a, b: a * b, steps, real(_spread(scale, x, axis, block_size)))
+    step, origin = real(_spread(scale, x, axis, block_size)), zero and _spread(zero, x, axis, block_size)
+    result = Dequantized(x, step, origin) if _is_bytes(x) else _restored(x, step, origin)
     return cast(result, dtype_of(output_dtype) if output_dtype else scale.dtype)
 
 
@@ -135,16 +156,18 @@ def integer_matmul(
     call: Call, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
     a_zero, b_zero, depth = a_zero and _by_row(a_zero), b_zero and _by_column(b_zero), a.shape[-1]
-    in_bytes = all(each.dtype in (np.int8, np.uint8) and each.rank > 1 and each.size for each in (a, b))
-    if in_bytes and not call.target.capabilities.software:  # Software is faster with exact float32 sums.
-        return packed_matmul(a, b, a_zero, b_zero)
+    length = next((size for size in range(256, 63, -1) if depth % size == 0), 256)
+    parts = -(-depth // length)
+    if all(_is_bytes(each) and each.rank > 1 and each.size for each in (a, b)):
+        results = math.prod(broadcast_shapes(a.shape[:-2], b.shape[:-2])) * a.shape[-2] * b.shape[-1]
+        # Software is faster with exact float32 sums, as long as it has room for them.
+        if not call.target.capabilities.software or (parts > 1 and parts * results > _MOST_PARTIAL_SUMS):
+            return packed_matmul(a, b, a_zero, b_zero)
     left, right = centred(a, a_zero), centred(b, b_zero)
     if depth <= _EXACT_TERMS:
         return cast(layers.matmul(left, right), INT32)
     if min(a.rank, b.rank) < 2:
         return layers.matmul(cast(left, INT32), cast(right, INT32))
-    length = next((size for size in range(256, 63, -1) if depth % size == 0), 256)
-    parts = -(-depth // length)
 
     def rows(i: Indices) -> Value:
         at = i[-3] * length + i[-1]
@@ -173,13 +196,19 @@ def integer_convolution(
     group: int = 1,
     **attributes: Any,
 ) -> Tensor:
-    image = centred(x, x_zero and reshape(x_zero, ()))
-    filters = centred(weights, weights_zero and along(weights_zero, 0, weights.rank))
+    x_zero = x_zero and reshape(x_zero, ())
     features, channels, *kernel = weights.shape
     most = min(_EXACT_TERMS // math.prod(kernel), channels)
     depth = next((count for count in range(most, 0, -1) if channels % count == 0), 0)
-    if not depth or x.size // depth * features > _MOST_PARTIAL_SUMS:
-        return convolution(call, cast(image, INT32), cast(filters, INT32), group=group, **attributes)
+    # A depthwise convolution has only one byte for each word.
+    prefers_floats = call.target.capabilities.software or (channels == 1 and features == group)
+    if not (prefers_floats and depth) or (
+        depth < channels and x.size // depth * features > _MOST_PARTIAL_SUMS
+    ):
+        walks = convolution_windows(x, weights, group=group, **attributes)
+        return packed_convolution(x, weights, x_zero, weights_zero, walks, group)
+    image = centred(x, x_zero)
+    filters = centred(weights, weights_zero and along(weights_zero, 0, weights.rank))
     # Each run of channels that is short enough to add up exactly becomes a group of its own.
     parts, each = channels // depth, features // group
     split = transpose(reshape(filters, (group, each, parts, depth * math.prod(kernel))), (0, 2, 1, 3))

@@ -73,6 +73,14 @@ def geometry(attributes: dict[str, Any]) -> dict[str, Any]:
     return attributes
 
 
+def convolution_windows(
+    x: Tensor, weights: Tensor, *, group: int, kernel_shape: Sequence[int] = (), **attributes: Any
+) -> list[Window]:
+    if x.shape[1] != weights.shape[1] * group or weights.shape[0] % group:
+        raise Refusal(f"weights of shape {weights.shape} do not fit {x.shape[1]} channels in {group} groups")
+    return windows(x.shape[2:], weights.shape[2:], **geometry(attributes))
+
+
 def convolution(
     call: Call,
     x: Tensor,
@@ -80,12 +88,9 @@ def convolution(
     bias: Tensor | None = None,
     *,
     group: int = 1,
-    kernel_shape: Sequence[int] = (),
     **attributes: Any,
 ) -> Tensor:
-    if x.shape[1] != weights.shape[1] * group or weights.shape[0] % group:
-        raise Refusal(f"weights of shape {weights.shape} do not fit {x.shape[1]} channels in {group} groups")
-    walks = windows(x.shape[2:], weights.shape[2:], **geometry(attributes))
+    walks = convolution_windows(x, weights, group=group, **attributes)
     result = layers.convolve(
         widen(x),
         widen(weights),

@@ -130,12 +130,7 @@ class Case:
         )
 
     def reference(self):
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        return onnxruntime.InferenceSession(self.proto.SerializeToString(), options).run(None, self.feeds)
+        return reference(self.proto, self.feeds)
 
     def run(self, device, like=()):
         """`like` gives the outputs' types, as an exporter would declare them."""
@@ -166,6 +161,15 @@ class Case:
                 np.testing.assert_allclose(actual.astype(int), wanted, 0, self.slack, err_msg=text)
             else:
                 np.testing.assert_array_equal(actual, wanted, text)
+
+
+def reference(proto, feeds):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(proto.SerializeToString(), options).run(None, feeds)
 
 
 def describe(name, array):
