@@ -17,6 +17,7 @@ from trivium.tuner import policy
 from trivium.tuner.goal import AccuracyGoal
 from trivium.tuner.inventory import Inventory, matches
 from trivium.tuner.support import Support
+from trivium.tuner.verify.ranges import is_narrow_on
 
 
 def check_model(saved: SavedPlan, source: Model) -> None:
@@ -100,9 +101,8 @@ def _find(device_id: str, inventory: Inventory) -> Device:
 
 def check_goal(plan: SavedPlan, goal: AccuracyGoal, source: Model) -> None:
     """For a caller with no samples to show that the plan meets their goal."""
-    plans = [plan, *(bucket.plan for bucket in plan.buckets)]
-    is_narrow = any(x.settings.precision or x.settings.quantisation for each in plans for x in each.subgraphs)
-    is_narrow |= any("f32" not in device.precisions for each in plans for device in each.devices)
+    plans, devices = [plan, *(bucket.plan for bucket in plan.buckets)], {x.id: x for x in plan.devices}
+    is_narrow = any(is_narrow_on(devices.get(x.device), x.settings) for each in plans for x in each.subgraphs)
     is_implied = bool(plan.accuracy) and goal.is_implied_by(AccuracyGoal.parse(plan.accuracy), source.outputs)
     if is_narrow and goal.function is None and not is_implied:
         raise DataError(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trivium.partitioner.plan import Subgraph
+from trivium.providers.interface import Device, Settings
 from trivium.tuner import policy
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -73,5 +74,10 @@ def is_unlike(request: Ranges, verified: Ranges) -> bool:
 
 def computes_narrowly(subgraph: Subgraph) -> bool:
     """Whether it computes float32 operations in 16 or 8 bits, and so is right on a narrow range only."""
-    settings = subgraph.settings
-    return (settings.precision or subgraph.device.precisions[0]) != "f32" or settings.quantisation is not None
+    return is_narrow_on(subgraph.device, subgraph.settings)
+
+
+def is_narrow_on(device: Device | None, settings: Settings) -> bool:
+    """A saved plan need not describe a device that was written in by hand."""
+    usual = device.precisions[0] if device else "f32"
+    return (settings.precision or usual) != "f32" or settings.quantisation is not None
