@@ -26,6 +26,8 @@ _NORMAL_QUANTILE = 1.645
 """Each end of an interval is passed one time in twenty."""
 _MOST_DECIBELS = 300.0
 _MOST_ROWS = 0.5
+_USUAL_DECIBELS = 20.0
+"""About what int8 leaves of a network's signal."""
 
 
 class Score(msgspec.Struct, frozen=True):
@@ -101,13 +103,39 @@ class AccuracyGoal:
         for output, metrics in self.spec.items():
             if output and output not in model.outputs:
                 raise DataError(f"accuracy names {output!r}, but the outputs are {list(model.outputs)}.")
-            types = [model.types[name] for name in ([output] if output else model.outputs)]
+            names = [output] if output else model.outputs
             for metric in metrics:
-                if not any(t.dtype is not None and _applies(metric, t.dtype, t.shape) for t in types):
+                if not any(metric in self.metrics_for(name, model) for name in names):
+                    types = ", ".join(str(model.types[name]) for name in names)
                     raise DataError(
-                        f"accuracy has {metric!r}, which means nothing for {', '.join(map(str, types))}. "
+                        f"accuracy has {metric!r}, which means nothing for {types}. "
                         "cosine and top1 need a last axis with several values; snr takes any floats."
                     )
+
+    def metrics_for(self, output: str, model: Model) -> dict[str, float]:
+        """The least value of each metric that means something for this value of the model."""
+        dtype, shape = model.types[output].dtype, model.types[output].shape
+        metrics = self._metrics(output).items()
+        return {name: least for name, least in metrics if dtype is not None and _applies(name, dtype, shape)}
+
+    @property
+    def decibels(self) -> float:
+        """The signal over the noise that would about meet it. For `top1` or a function, that is a guess."""
+        noises = [
+            _loss_at(metric, least) * (2 if metric == "cosine" else 1)
+            for metrics in self.spec.values()
+            for metric, least in metrics.items()
+            if metric != "top1"
+        ]
+        return _value_at("snr", min(*noises, 0.5)) if noises else _USUAL_DECIBELS
+
+    def scaled(self, share: float) -> AccuracyGoal:
+        """The goal that allows only this part of the error, as `Score.share` counts it."""
+
+        def least(metric: str, value: float) -> float:
+            return _value_at(metric, _loss_at(metric, value) * (share if metric == "top1" else share**2))
+
+        return AccuracyGoal({name: {m: least(m, own[m]) for m in own} for name, own in self.spec.items()})
 
     def observe(self, answer: Outputs, expected: Outputs) -> Observation:
         """An output that no metric applies to has no entry. It is for the caller to hold to the tolerance."""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import numpy as np
 
 from trivium.cluster.demand import Demand
+from trivium.cluster.goals import check_samples
 from trivium.cluster.options import Keywords, Options, check_amount, check_count
 from trivium.cluster.runtime import connect, require
 from trivium.cluster.shipping import opened
@@ -90,15 +91,13 @@ def distribute(
     chosen = Options.read(options)
     if stages is not None and chosen.compile.plan is not None:
         raise DataError("a saved plan is for the whole model, so it cannot be given with stages. Drop one.")
-    if stages is not None and chosen.compile.accuracy is not None:
-        raise DataError(
-            "accuracy is for the whole model's outputs, so it cannot be given with stages. Drop one."
-        )
     if cpus is None:
         cpus = chosen.context.threads or 1
     demand = Demand(cpus, gpus, memory, {} if resources is None else resources)
     source = opened(model, chosen.custom_operators)
     chosen = chosen.checked(source)
+    if stages is not None and chosen.compile.accuracy is not None:
+        check_samples(chosen.samples)
 
     connect()
     import ray

@@ -50,6 +50,8 @@ class Options:
         check_pins(model, self.compile.pin)
         if self.compile.plan is not None:
             check_model(self.compile.plan, model)
+        if (goal := self.compile.goal) is not None:
+            goal.check_model(model)
         inputs = Inputs({name: model.types[name] for name in model.inputs})
         samples = (dict(zip(model.inputs, inputs.check(each), strict=True)) for each in self.samples)
         return dataclasses.replace(self, samples=tuple(samples))

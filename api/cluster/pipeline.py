@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Sequence
@@ -11,11 +12,12 @@ from typing import Any
 
 import ray
 
+from trivium.cluster import goals
 from trivium.cluster.cutting import Piece, Survey, cut
 from trivium.cluster.dispatch import Dispatcher
 from trivium.cluster.fleet import together
 from trivium.cluster.lane import Hop, Lane
-from trivium.cluster.member import Member
+from trivium.cluster.member import Lost, Member, receive
 from trivium.cluster.options import Options
 from trivium.cluster.shipping import SharedModel
 from trivium.cluster.worker import Job
@@ -27,13 +29,17 @@ from trivium.partitioner.problem import Link
 from trivium.reports import wording
 from trivium.runtime.specialised import SpecialisedModel
 from trivium.tuner import policy
+from trivium.tuner.goal import AccuracyGoal, Score
 from trivium.tuner.pins import pin_for
 from trivium.tuner.samples import Feed, guess_shapes, make_up
 from trivium.tuner.verify import accuracy
+from trivium.tuner.verify.panel import calibrating_among
 
 logger = logging.getLogger(__name__)
 
 _SMALL_BYTES, _LARGE_BYTES, _TRIALS = 1 << 10, 4 << 20, 3
+_MOST_TIGHTENINGS = 2
+"""Each tunes stages again. If the whole then still misses its accuracy goal, every stage is made exact."""
 
 
 def sized(source: Model, options: Options) -> SpecialisedModel:
@@ -59,7 +65,7 @@ async def survey(members: Sequence[Member], options: Options, memory: float | No
     totals = {node["NodeID"]: node["Resources"].get("memory", 0) for node in ray.nodes()}
     nodes = [(await member.place()).node for member in members]
     sharing, surveys = Counter(nodes), []
-    bare = dataclasses.replace(options, samples=(), custom_operators=())
+    bare = Options(options.context, dataclasses.replace(options.compile, accuracy=None))
     for index, (member, node) in enumerate(zip(members, nodes, strict=True)):
         profiles = await member.call("profiles", lambda member=member: (bare, member.turn))
         # A transfer within a node says nothing of the network, which any cut may have to cross.
@@ -104,6 +110,10 @@ class Pipeline:
         self._verdict: str | None = None
         self._restarts_when_checked = 0
         self._checking = asyncio.Lock()
+        self._goals: list[AccuracyGoal | None] = [None] * len(self._pieces)
+        """Each stage's part of the caller's accuracy goal."""
+        self._known: Sequence[Feed] = ()
+        """The samples with the reference's values, kept to judge the whole by its goal again."""
 
     async def start(self) -> None:
         source, feeds = self._source, self._options.samples
@@ -116,18 +126,31 @@ class Pipeline:
                 known = []
         else:
             known = await self._reference(feeds) if feeds else []
+        if (goal := self._options.compile.accuracy) and not await self._is_random(known):
+            self._goals = goals.first_goals(goal, self.folded, [each.model for each in self._pieces], known)
         await self._load(known, self._options.compile.tolerance)
         self.dispatcher.watch()
-        if known:
+        if any(self._goals):
+            self._known = known
+            await self._check_goal()
+        elif known:
             await self._check(known)
 
     async def answer(self, feed: Feed) -> dict[str, Any]:
-        await self.prepare(feed)
-        return await self._run(feed)
+        while True:
+            await self.prepare(feed)
+            has_goal, checked = bool(self._known), self._restarts_when_checked
+            outputs = await self._run(feed)
+            # A restarted stage may have another plan, whose answers wait until the whole is judged again.
+            if not has_goal or self._restarts() == checked:
+                return outputs
 
     async def prepare(self, feed: Feed) -> None:
         """Check the whole on these inputs, unless it has been checked."""
-        if self._verdict is None:
+        if self._is_unjudged:
+            # Cancelling one request must not leave a stage half loaded.
+            await asyncio.shield(self._check_goal())
+        elif self._verdict is None:
             async with self._checking:
                 if self._verdict is None:
                     await self._check(await self._reference([feed]))
@@ -140,7 +163,9 @@ class Pipeline:
     def summary(self) -> list[str]:
         verdict = self._verdict or "not checked yet: the first call's inputs will serve"
         if self._verdict and self._restarts() > self._restarts_when_checked:
-            verdict += "; a stage has restarted since, and its new plan was checked alone"
+            verdict += "; a stage has restarted since, and " + (
+                "the next call checks the whole again" if self._known else "its new plan was checked alone"
+            )
         rows = [
             (
                 member.name,
@@ -160,11 +185,16 @@ class Pipeline:
             *wording.table(header, rows, ["operations", "receives", "estimated load"]),
         ]
 
+    @property
+    def _is_unjudged(self) -> bool:
+        """Whether stages have goals, and their present plans have not met the caller's together."""
+        return bool(self._known) and (self._verdict is None or self._restarts() > self._restarts_when_checked)
+
     def _job(self, position: int, piece: Piece) -> Job:
         compile = self._options.compile
         patterns = {pin_for(operation, compile.pin) for operation in piece.model.operations}
         pin = {pattern: device for pattern, device in compile.pin.items() if pattern in patterns}
-        options = Options(self._options.context, dataclasses.replace(compile, pin=pin))
+        options = Options(self._options.context, dataclasses.replace(compile, pin=pin, accuracy=None))
         return Job(SharedModel.of(piece.model), options, piece.results, piece.forwards, position)
 
     async def _run(self, feed: Feed) -> dict[str, Any]:
@@ -187,30 +217,34 @@ class Pipeline:
         """Each stage tunes on what the reference gives it, which is more like real traffic than noise is."""
         hosts: dict[object, asyncio.Lock] = {}
 
-        async def load(member: Member, piece: Piece, job: Job) -> None:
-            compile = dataclasses.replace(job.options.compile, tolerance=tolerance)
+        async def load(member: Member, piece: Piece, job: Job, goal: AccuracyGoal | None) -> None:
+            compile = dataclasses.replace(job.options.compile, tolerance=tolerance, accuracy=goal)
+            if goal is not None:  # The plan that is judged must be the one that stays.
+                compile = dataclasses.replace(compile, background=False)
+            last = member.job and member.job.options.compile
+            if self._known and last == compile and member.is_ready:
+                return
             options = Options(job.options.context, compile, tuple(_only(known, piece.model.inputs)))
             # Stages on one machine would disturb each other's timings.
             place = member.site and member.site.host if compile.budget > 0 else member
             async with hosts.setdefault(place, asyncio.Lock()):
                 await member.load(dataclasses.replace(job, options=options))
 
-        await together(map(load, self._members, self._pieces, self._jobs))
+        await together(map(load, self._members, self._pieces, self._jobs, self._goals))
 
     async def _check(self, known: Sequence[Feed]) -> None:
         """Errors that each stage may have can add up, so their share shrinks until the whole passes."""
         feeds, tolerance = _only(known, self._source.inputs), self._tolerance
-        if any(is_random(operation, self.folded) for operation in self.folded.operations):
-            again = await self._reference(feeds)
-            if self._error(again, known) > 0:
-                self._verdict = "only each stage is checked, as its plan says below: the model is random"
-                return
+        if await self._is_random(known):
+            self._verdict = "only each stage is checked, as its plan says below: the model is random"
+            return
         share = tolerance / len(self._pieces)
         if self._options.compile.tolerance is None:  # A loose one, once given, would permit lower precision.
             share = min(share, policy.LEAST_HALF_TOLERANCE / 2)
         error, note = self._error([await self._run(feed) for feed in feeds], known), ""
         for tighter in (share, share / 10):
             if error > tolerance:
+                self._goals = [None] * len(self._pieces)
                 await self._load(known, tighter)
                 error = self._error([await self._run(feed) for feed in feeds], known)
                 note = f"; that took a tolerance of {tighter:.2g} in each stage"
@@ -225,6 +259,51 @@ class Pipeline:
             f"tolerance {tolerance:g}), against the reference run stage by stage on the folded model{note}"
         )
 
+    async def _check_goal(self) -> None:
+        """Stages within their goals may miss the caller's together, so theirs tighten until it is met."""
+        async with self._checking:
+            while self._is_unjudged:
+                restarts = self._restarts()
+                await self._meet_goal(self._known)
+                self._restarts_when_checked = restarts
+
+    async def _meet_goal(self, known: Sequence[Feed]) -> None:
+        goal, names = self._options.compile.accuracy, self._source.outputs
+        assert goal is not None
+        calibrating = calibrating_among(range(len(known)))
+        judging = [values for at, values in enumerate(known) if at not in calibrating]
+        feeds = _only(judging, self._source.inputs)
+        expected = [{n: values.get(n, self.folded.constants.get(n)) for n in names} for values in judging]
+        for tightenings in itertools.count():
+            answers = _only(await together(map(self._run, feeds)), names)
+            whole = goals.judge(goal, self.folded, self._tolerance, answers, expected)
+            if not whole.miss:
+                self._verdict = (
+                    f"{whole.score or 'within tolerance'}, end to end on {len(feeds)} samples that did not "
+                    "calibrate it, against the reference run stage by stage on the folded model"
+                ) + "; that took tighter goals for the stages" * bool(tightenings)
+                return
+            logger.info("the stages together miss the accuracy goal: %s", whole.miss)
+            scores = await together(map(_score_of, self._members))
+            if not any(scores):
+                break
+            is_last = tightenings == _MOST_TIGHTENINGS
+            self._goals = [
+                own if not (own and score) else None if is_last else goals.tightened(own, score, whole)
+                for own, score in zip(self._goals, scores, strict=True)
+            ]
+            await self._load(known, None)
+            if is_last:
+                break
+        await self._check(known)
+        self._verdict = f"exact, since no plans with fewer bits meet the accuracy goal; {self._verdict}"
+
+    async def _is_random(self, known: Sequence[Feed]) -> bool:
+        """Whether a second run of the reference gives other outputs."""
+        if not any(is_random(operation, self.folded) for operation in self.folded.operations):
+            return False
+        return self._error(await self._reference(_only(known, self._source.inputs)), known) > 0
+
     def _error(self, actual: Sequence[Feed], expected: Sequence[Feed]) -> float:
         names = [name for piece in self._pieces for name in piece.results]
         pairs = zip(actual, expected, strict=True)
@@ -234,6 +313,15 @@ class Pipeline:
 
     def _restarts(self) -> int:
         return sum(member.restarts for member in self._members)
+
+
+async def _score_of(member: Member) -> Score | None:
+    """A stage that is lost has no plan to speak of. Its restart brings a new check."""
+    try:
+        return await receive(member.submit("score"))
+    except Lost as error:
+        logger.info("%s gave no score: %s", member.name, error)
+        return None
 
 
 def _only(feeds: Sequence[Feed], names: Sequence[str]) -> list[Feed]:

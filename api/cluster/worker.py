@@ -29,6 +29,7 @@ from trivium.runtime.heap import return_memory
 from trivium.scheduler.replicas import Hardware
 from trivium.scheduler.statistics import Statistics
 from trivium.scheduler.streams import Steps
+from trivium.tuner.goal import Score
 from trivium.tuner.samples import Feed
 from trivium.tuner.verify.reference import Reference
 
@@ -129,6 +130,10 @@ class Worker:
 
     def statistics(self) -> Statistics:
         return self._current()[1].statistics()
+
+    def score(self) -> Score | None:
+        """How its plan did on its accuracy goal, unless that plan is exact."""
+        return scheduler_of(self._current()[1]).report().tuning.score
 
     def profiles(self, options: Options, turn: int) -> list[DeviceProfile]:
         """The speeds of the devices that this worker may use."""

@@ -80,17 +80,26 @@ class Panel:
 
         Unless the answers stand `alone`, with no score to follow, only an output without a goal can.
         """
-        answer = without_unused_room(self._model, answer, expected)
-        seen.append(self.goal.observe(answer, expected))
-        judged = {output for output, _ in seen[-1].losses}
-        rest = between({name: value for name, value in answer.items() if name not in judged}, expected)
-        if rest.error > self._tolerance:
-            return f"{rest}, and the accuracy goal does not cover that output"
-        return self.goal.refutation(seen) if alone else None
+        miss = observed(self.goal, self._model, self._tolerance, answer, expected, seen)
+        return miss or (self.goal.refutation(seen) if alone else None)
 
     def _divide(self, specialised: SpecialisedModel) -> tuple[list[int], list[int]]:
         """The places of the samples that calibrate, and of those that judge. Both span the list."""
         taken = [at for at, feed in enumerate(self.feeds) if specialised.takes(feed)]
-        usual = [at for at in taken if at not in self._refuting]
-        calibrating = usual[:: max(2, -(-len(usual) // policy.MOST_CALIBRATING))]
+        calibrating = calibrating_among([at for at in taken if at not in self._refuting])
         return calibrating, sorted(set(taken) - set(calibrating))
+
+
+def calibrating_among(places: Sequence[int]) -> list[int]:
+    return list(places[:: max(2, -(-len(places) // policy.MOST_CALIBRATING))])
+
+
+def observed(
+    goal: AccuracyGoal, model: Model, tolerance: float, answer: Feed, expected: Feed, seen: list[Observation]
+) -> str | None:
+    """Add an answer to those `seen`, and name any output without a goal that misses the tolerance."""
+    answer = without_unused_room(model, answer, expected)
+    seen.append(goal.observe(answer, expected))
+    judged = {output for output, _ in seen[-1].losses}
+    rest = between({name: value for name, value in answer.items() if name not in judged}, expected)
+    return f"{rest}, and the accuracy goal does not cover that output" if rest.error > tolerance else None

@@ -206,6 +206,84 @@ def test_stages_carry_open_shapes_skip_connections_and_errors(nodes):
         assert [each.restarts for each in graph.workers] == [0, 0, 0]
 
 
+def offer_integer_device(worker):
+    """Runs in an actor. As in `test_accuracy.py`, each rounded value saves most of a product's time."""
+    from tests.doubles import MadeUp
+    from trivium.profiles import estimate, measure
+    from trivium.providers.registry import registered
+
+    if not hasattr(worker, "integer_device"):
+        provider, costs = MadeUp(), {"MatMul": 3e-3, "QuantizeLinear": -2.5e-3}
+        provider.seconds = lambda operation, precision: costs.get(operation.op_type, 0.0)
+        measure.measure_device = estimate.default_profile
+        worker.integer_device = contextlib.ExitStack()
+        worker.integer_device.enter_context(registered(provider))
+
+
+@pytest.fixture
+def integer_device(nodes, made_up, monkeypatch):
+    """Every worker has a made-up device on which int8 is sure to be faster."""
+    from trivium.cluster.member import Member, receive
+
+    made_up()
+    place = Member.place
+
+    async def equipped(member):
+        site = await place(member)
+        await receive(member.submit("__ray_call__", offer_integer_device))
+        return site
+
+    monkeypatch.setattr(Member, "place", equipped)
+    return {"stages": 2, "devices": ["madeup"], "budget": 30}
+
+
+def requests_of(count, first=0):
+    return [{"x": normal(128, 256, seed=first + seed)} for seed in range(count)]
+
+
+def decibels(graph, model):
+    """On inputs that tuning never saw."""
+    pairs = [(graph.run(each)["y"], expected(model, each)["y"]) for each in requests_of(6, first=100)]
+    noise = np.mean([np.square(ours - theirs).sum() / np.square(theirs).sum() for ours, theirs in pairs])
+    return -10 * np.log10(noise + 1e-30)
+
+
+def test_stages_meet_an_accuracy_goal_together_and_again_after_a_restart(integer_device):
+    with trivium.distribute(MODEL, accuracy={"snr": 20}, samples=requests_of(8), **integer_device) as graph:
+        assert 20 <= decibels(graph, MODEL) < 60
+        assert "for a goal of 20.0 dB, end to end on 4 samples that did not" in graph.explain()
+        psutil.Process(graph.workers[1].pid).kill()
+        assert 20 <= decibels(graph, MODEL) < 60
+        assert graph.workers[1].restarts == 1 and "restarted since" not in graph.explain()
+
+
+def test_a_stage_whose_error_a_later_one_magnifies_gets_a_tighter_goal(integer_device):
+    # Each stage gets one weight. The sine of large values turns the first's slight error into a large one.
+    model = parse(
+        "g (float[128, 256] x) => (float[128, 256] y) { a = MatMul(x, w) b = Mul(a, large) y = Sin(b) }",
+        w=normal(256, 256, scale=1 / 16),
+        large=normal(128, 256, seed=1, scale=30),
+    )
+    with trivium.distribute(model, accuracy={"snr": 20}, samples=requests_of(8), **integer_device) as graph:
+        assert decibels(graph, model) >= 20
+        assert "that took tighter goals for the stages" in graph.explain()
+
+
+def test_stages_are_exact_where_no_fewer_bits_meet_the_goal(integer_device):
+    options = {"accuracy": lambda ours, theirs: False, "samples": requests_of(8), **integer_device}
+    with trivium.distribute(MODEL, **options) as graph:
+        assert decibels(graph, MODEL) > 80
+        assert "exact, since no plans with fewer bits meet the accuracy goal" in graph.explain()
+
+
+def test_stages_meet_an_accuracy_goal_on_the_real_engines_with_open_shapes(nodes):
+    model, options = perceptron(layers=4, rows="N", width=256), {"budget": 4, "devices": ["onnxruntime"]}
+    samples = [{"x": normal(64 + 8 * seed, 256, seed=seed)} for seed in range(8)]
+    with trivium.distribute(model, stages=2, accuracy={"snr": 20}, samples=samples, **options) as graph:
+        assert decibels(graph, model) >= 20
+        assert "end to end on 4 samples" in graph.explain()
+
+
 def test_a_slow_worker_gets_less_work_and_a_deadly_request_fails_alone(nodes, tmp_path):
     slow = tmp_path / "slow"
 

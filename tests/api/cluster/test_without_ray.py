@@ -12,13 +12,16 @@ from trivium.cli import main
 from trivium.cluster import Predictor, deployment
 from trivium.cluster.allotment import Allotment
 from trivium.cluster.cutting import COPIES, Survey, cut
+from trivium.cluster.goals import first_goals
 from trivium.graph.onnx.export import to_proto
 from trivium.graph.onnx.load import load
+from trivium.graph.passes.extract import extract
 from trivium.graph.passes.fold import fold
 from trivium.partitioner.problem import Link
 from trivium.profiles.estimate import default_profile
 from trivium.providers.interface import Device
 from trivium.runtime.specialised import SpecialisedModel
+from trivium.tuner.goal import AccuracyGoal
 from trivium.tuner.verify.accuracy import error
 
 CPU = Device("onnxruntime:cpu", "cpu", "onnxruntime", role="reference")
@@ -48,6 +51,11 @@ def no_ray_starts(monkeypatch):
         ({"replicas": 1, "budget": -1}, "budget is -1"),
         ({"stages": 2, "pin": {"Conv": "cpu"}}, "matches no operation"),
         ({"stages": 2, "samples": [{"z": 1}]}, "input 'x' is missing"),
+        (
+            {"stages": 2, "accuracy": {"snr": 30}, "samples": [{"x": normal(2, 2)}] * 9},
+            "at least 8.*it has 1",
+        ),
+        ({"stages": 2, "accuracy": {"z": {"snr": 30}}}, "names 'z'"),
     ],
 )
 def test_a_mistake_is_reported_before_ray_starts(options, message):
@@ -97,6 +105,20 @@ def test_the_weights_are_spread_even_where_that_is_slower():
     spread = pieces(model, threads=(1, 64), link=Link(1e-2, 1e6))
     assert min(piece.model.weight_bytes for piece in spread) > 0
     assert len(pieces(perceptron(1))) == 2
+
+
+def test_stages_share_a_goal_and_what_it_does_not_cover_stays_exact():
+    text = "g (float[4, 8] x) => (y, b) { a = Relu(x) b = Tanh(a) c = Exp(b) y = Neg(c) }"
+    model = fold(load(parse(text)))
+    stages = [extract(model, [operation]) for operation in model.operations]
+    known = [dict.fromkeys("xabc", normal(4, 8, seed=seed)) for seed in range(8)]
+
+    def specs(goal):
+        return [each and each.spec for each in first_goals(AccuracyGoal.parse(goal), model, stages, known)]
+
+    noise, cosine = {"snr": pytest.approx(23.01, abs=0.01)}, {"cosine": pytest.approx(0.9975)}
+    assert specs({"cosine": 0.99}) == [{"a": noise}, {"b": cosine}, {"c": noise}, {"y": cosine}]
+    assert specs({"y": {"cosine": 0.99}}) == [None, None, {"c": noise}, {"y": cosine}]
 
 
 def test_stages_fit_their_memory_or_say_why_not():
