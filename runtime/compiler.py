@@ -85,8 +85,9 @@ class Compiler:
             raise CompileFailure(culprit, str(error), lost=True) from error
 
     def executable(
-        self, model: Model, subgraph: Subgraph, seconds: float, *, keep: bool = False
+        self, model: Model, subgraph: Subgraph, seconds: float, *, keep: bool = False, tried: bool = False
     ) -> Executable:
+        """With `tried`, the device has already run these operations, so no child need meet them first."""
         device, settings = subgraph.device, subgraph.settings
         identity = self._identity(model, subgraph)
         if (executable := self._compiled.get(identity)) is not None:
@@ -104,7 +105,7 @@ class Compiler:
                 settings = dataclasses.replace(settings, quantisation=None)
             _dump(piece, device)
             forks.claim(device)
-            if device.kind != "cpu":
+            if device.kind != "cpu" and not tried:
                 self._try_in_child(subgraph, piece, settings, effort)
             executable = registry.provider_of(device).compile(device, piece, settings, effort)
         except CompileFailure:

@@ -6,6 +6,7 @@ import pytest
 import trivium
 from tests.graphs import normal, parse, perceptron
 from tests.inspecting import explanation, outcomes
+from trivium.providers import isolation
 from trivium.providers.onnxruntime import session
 from trivium.tuner import policy
 from trivium.tuner.verify.accuracy import error
@@ -82,7 +83,9 @@ def test_a_wrong_region_of_such_a_model_is_still_found(made_up):
     assert "m13_op" in lost and len(lost) <= 12
 
 
-def test_such_a_model_stays_on_the_gpu_with_its_shape_arithmetic(gpu):
+def test_such_a_model_stays_on_the_gpu_with_its_shape_arithmetic(gpu, monkeypatch):
+    trials = []
+    monkeypatch.setattr(isolation, "trial_compile", lambda device, piece, *_, **__: trials.append(piece))
     layers = " ".join(
         f"m{i} = MatMul(s{i}, w) r{i} = Reshape(m{i}, sizes) s{i + 1} = Sin(r{i})" for i in range(24)
     )
@@ -91,6 +94,7 @@ def test_such_a_model_stays_on_the_gpu_with_its_shape_arithmetic(gpu):
     with pytest.warns(RuntimeWarning, match="amplifies rounding"):
         graph.run({"s0": normal(32, 128)})
     assert graph.devices == ["gpu"]
+    assert {piece.outputs for piece in trials} == {("s24",)}  # Its regions need no trials of their own.
 
 
 @pytest.mark.parametrize("device", ["openvino:cpu", "wgpu:0"])

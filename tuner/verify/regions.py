@@ -184,8 +184,10 @@ class Regions:
         model = self.specialised.model
         piece = piece_of(model, subgraph)
         alone = SpecialisedModel(piece, piece, {})
+        # The whole has had its trial. A part's, at made-up sizes, would compile kernels that never run.
+        is_open = not all(piece.types[name].is_static for name in piece.inputs)
         try:
-            executable = self._compiler.executable(model, subgraph, 0.0)
+            executable = self._compiler.executable(model, subgraph, 0.0, tried=is_open)
         except UnsupportedError as error:
             return Difference(math.inf, failure=str(error))
         plan = unpriced(alone, [(subgraph.device, subgraph.settings, subgraph.operations)])
