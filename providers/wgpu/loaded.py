@@ -152,8 +152,8 @@ class Loaded:
 
     def _lay_out_uniform(self) -> None:
         """Each kernel has its own list of sizes, so that its text does not depend on the other kernels."""
-        self._uniform_starts: dict[tuple[int, ...], int] = {}
-        self._sizes: dict[int, int] = {}
+        self._uniform_starts: dict[tuple[float, ...], int] = {}
+        self._sizes: dict[float, int] = {}
         self._uniform_words, slots, numbers = 0, [], []
         for sizes in dict.fromkeys(kernel.sizes for kernel in self.kernels):
             self._uniform_starts[sizes] = start = self._uniform_words

@@ -51,8 +51,8 @@ class Kernel:
     workgroups: tuple[int, int, int]
     operation: str = ""
     """The operation that its time is reported under."""
-    sizes: tuple[int, ...] = ()
-    """The open sizes that it reads from a uniform buffer, which is bound after the tensors."""
+    sizes: tuple[float, ...] = ()
+    """The open sizes and scalar weights that it reads from a uniform buffer, bound after the tensors."""
     workgroup_bytes: int = 0
     work: int = 0
     """How many statements all its lanes run."""
@@ -73,7 +73,7 @@ class Shader:
         self.name = name
         self._float16, self._subgroups = float16, subgroups
         self._workgroup_bytes = 0
-        self._sizes: dict[int, str] = {}
+        self._sizes: dict[float, str] = {}
         self._lines: list[str] = []
         self._declarations: list[str] = []
         self._known: ChainMap[Any, str] = ChainMap()
@@ -107,9 +107,10 @@ class Shader:
 
     def number(self, size: int) -> str:
         """A `u32` for a size, open or not. A negative one wraps around."""
-        return (
-            self._sizes.setdefault(size, f"size{len(self._sizes)}") if is_open(size) else f"{size % 2**32}u"
-        )
+        return self._uniform(size) if is_open(size) else f"{size % 2**32}u"
+
+    def _uniform(self, number: float) -> str:
+        return self._sizes.setdefault(number, f"size{len(self._sizes)}")
 
     def leave_unless(self, condition: Value) -> None:
         if condition.operator != "constant":
@@ -275,6 +276,9 @@ class Shader:
 
     def _value(self, node: Value) -> str:
         match node.operator:
+            case "constant" if self._sizes and _is_learned(node):
+                # Layers that differ only in such numbers then have one text, and so one pipeline.
+                return f"bitcast<f32>({self._uniform(float(node.number))})"
             case "constant":
                 return storage.literal(node.dtype, node.number)
             case "size":
@@ -385,6 +389,12 @@ def are_whole_fours(positions: Collection[Index]) -> bool:
     """Whether these distinct positions make up aligned runs of four."""
     aligned = not any((position % 4).variables for position in positions)
     return aligned and len({position // 4 for position in positions}) * 4 == len(positions)
+
+
+def _is_learned(constant: Value) -> bool:
+    """Whether it has the many digits of a weight. Round numbers stay in the text, for drivers to fold."""
+    is_float = constant.dtype == FLOAT32 and bool(np.isfinite(constant.number))
+    return is_float and bool(constant.number.view(np.uint32) & 0xFFF)
 
 
 def _block_length(count: int) -> int:

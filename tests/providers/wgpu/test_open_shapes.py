@@ -149,3 +149,16 @@ def test_a_convolution_divides_by_open_sizes_once_for_a_whole_tile(gpu, groups, 
     assert "registers" in kernel.name and "registers 1x" not in kernel.name
     # A quotient and a remainder each: for the workgroup's tile, the segment's line, and the line's image.
     assert len(re.findall(r"[/%] size", kernel.text)) <= 6
+
+
+def test_layers_that_differ_only_in_scalar_weights_share_a_pipeline(gpu):
+    builder, scales = ModelBuilder(), np.float32([[0.37], [-1.21], [0.37]])
+    y, weights = builder.add("Relu", builder.input("x", ["rows", 8])), normal(8, 8)
+    for scale, shift in zip(scales, np.float32([[0.1], [0.7], [1e-3]]), strict=True):
+        y = builder.add("Add", builder.add("Mul", builder.add("MatMul", y, weights), scale), shift)
+    model, x = fold(builder.build(y)), normal(5, 8)
+    executable = PROVIDER.compile(gpu, model, Settings(), Effort())
+    (wanted,) = onnxruntime.InferenceSession(to_proto(model).SerializeToString()).run(None, {"x": x})
+    np.testing.assert_allclose(execute(executable, model, {"x": x}, gpu)[0], wanted, atol=1e-5)
+    _, *layers = executable.sized((x.shape,)).loaded.kernels
+    assert len(layers) == 3 and len({kernel.text for kernel in layers}) == 1
