@@ -83,7 +83,7 @@ class Winner:
 
 @dataclass(frozen=True)
 class ModelProfile:
-    """One model at one set of input shapes."""
+    """One model at one set of input shapes or, where `shapes` is empty, for any."""
 
     fingerprint: str
     shapes: Mapping[str, tuple[int, ...]]
@@ -107,10 +107,8 @@ class Profile:
     """Its figures were invented, and every report from it must say so."""
 
     def model(self, fingerprint: str, shapes: Mapping[str, Sequence[int]]) -> ModelProfile | None:
-        wanted = (fingerprint, _tuples(shapes))
-        return next(
-            (each for each in self.models if (each.fingerprint, _tuples(each.shapes)) == wanted), None
-        )
+        own = [each for each in self.models if each.fingerprint == fingerprint]
+        return next((x for wanted in (_tuples(shapes), {}) for x in own if _tuples(x.shapes) == wanted), None)
 
     def dumps(self) -> str:
         return _oldest_format(self).dumps(_to_file(self))

@@ -21,7 +21,7 @@ from trivium.tuner.report import PlanReport, Winners
 from trivium.tuner.samples import Feed
 from trivium.tuner.tuner import Tuner
 from trivium.tuner.tuning import Tuning
-from trivium.tuner.workload import Workload
+from trivium.tuner.workload import Constraints, Workload
 
 
 def profile_machine(inventory: Inventory, budget: Budget) -> Profile:
@@ -34,10 +34,21 @@ def profile_machine(inventory: Inventory, budget: Budget) -> Profile:
 
 
 def profile_model(tuner: Tuner, feeds: Sequence[Feed], machine: Profile, budget: Budget) -> ModelProfile:
-    """Time and verify the model on every device, at the first feed's shapes."""
+    """Time and verify the model on every device, at the first feed's shapes.
+
+    An accuracy goal is judged on all feeds, so where their shapes differ, the profile is for any shapes.
+    """
     tuner.check_samples(feeds)
     workload = Workload(feeds, True, chosen=True)
-    tuning = Tuning(tuner.constraints, workload, tuner.specialise_for(workload), budget, thorough=True)
+    specialised = tuner.specialise_for(workload)
+    if (
+        tuner.constraints.goal
+        and not all(map(specialised.takes, feeds))
+        and _may_stay_open(tuner.constraints)
+    ):
+        workload = dataclasses.replace(workload, fixed=False)
+        specialised = tuner.specialise_for(workload)
+    tuning = Tuning(tuner.constraints, workload, specialised, budget, thorough=True)
     for device in machine.devices:
         tuning.search.costs.replace_profile(device)
     *_, winners = budget.metered(tuning.events())
@@ -49,10 +60,16 @@ def profile_model(tuner: Tuner, feeds: Sequence[Feed], machine: Profile, budget:
         for x in best.plan.subgraphs
     )
     report, goal = best.tuning, tuner.constraints.goal
+    timed = profile.models[0] if workload.fixed else dataclasses.replace(profile.models[0], shapes={})
     if not regions or (report.score and goal and goal.function):  # A function cannot be saved.
-        return profile.models[0]
+        return timed
     winner = Winner(regions, report.tolerance, (report.score and report.accuracy) or {}, best.plan.overlap)
-    return dataclasses.replace(profile.models[0], winner=winner)
+    return dataclasses.replace(timed, winner=winner)
+
+
+def _may_stay_open(constraints: Constraints) -> bool:
+    engines = (device for device in constraints.inventory.allowed if device.role != "last-resort")
+    return any(device.takes_open_shapes for device in engines) and not constraints.prefers_static_device
 
 
 def plan_from_profile(
@@ -60,7 +77,8 @@ def plan_from_profile(
 ) -> PlanReport:
     """Plan for the machine of `options.profile`, touching no device. The plan is verified when applied.
 
-    Open dimensions take `sizes`, or else those at which the model was profiled, or else stay open.
+    Open dimensions take `sizes`, or else those at which the model was profiled, or else stay open. They
+    also stay open if it was profiled for any shapes.
     """
     profile = options.profile
     assert profile is not None
@@ -74,9 +92,9 @@ def plan_from_profile(
     missing = [name for name in tuner.open_inputs if name not in known]
     if sizes and missing:
         raise DataError(f"input {missing[0]!r} has open dimensions and no shape was given for it. Give one.")
-    planner = Planner(
-        tuner.constraints, tuner.specialise(known, None if missing or tuner.shape_inputs else {})
-    )
+    timed = profile.model(identity, known)
+    is_general = missing or tuner.shape_inputs or (timed is not None and not timed.shapes)
+    planner = Planner(tuner.constraints, tuner.specialise(known, None if is_general else {}))
     specialised, plan = planner.cheapest()
     tuning = planner.report(specialised, profile_origin(profile))
     tuning.verification = "not verified until it is applied"

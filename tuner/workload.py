@@ -113,7 +113,8 @@ class Constraints:
     @property
     def wants_fixed_shapes(self) -> bool:
         """Whether the caller favours a device that takes no others, or a profile that was timed at some."""
-        return self.prefers_static_device or self.options.profile is not None
+        profile = self.options.profile
+        return self.prefers_static_device or (profile is not None and all(x.shapes for x in profile.models))
 
     def is_tiny(self, specialised: SpecialisedModel) -> bool:
         from trivium.profiles.estimate import default_profile, estimate

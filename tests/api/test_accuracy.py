@@ -62,9 +62,9 @@ def quantised_layers(graph):
 
 
 @pytest.fixture
-def integer_device(made_up):
+def integer_device(made_up, request):
     """A product or a convolution takes some milliseconds, and each rounded value saves 2.5 of them."""
-    provider = made_up()
+    provider = made_up(**getattr(request, "param", {}))
     costs = {"MatMul": 3e-3, "Conv": 6e-3, "Gemm": 3e-3, "QuantizeLinear": -2.5e-3}
     provider.seconds = lambda operation, precision: (
         costs.get(operation.op_type, 0.0) + 2e-4 * (operation.op_type == "Relu")
@@ -225,6 +225,30 @@ def test_the_command_line_profiles_and_deploys_to_a_goal(integer_device, tmp_pat
     )
     assert there["subgraphs"][0]["settings"] == here["subgraphs"][0]["settings"] != {}
     assert exact["subgraphs"][0]["settings"] == {}
+
+
+@pytest.mark.parametrize("integer_device", [{"shapes": "open"}], indirect=True)
+def test_a_profile_on_samples_of_many_lengths_deploys_int8_for_any_length(
+    integer_device, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    model = parse(
+        """g (float[n, 256] x) => (float[n, 256] y) {
+            a = MatMul(x, w0)  b = Relu(a)  c = MatMul(b, w1)  shape = Shape(x)  y = Reshape(c, shape) }""",
+        **{f"w{at}": normal(WIDTH, WIDTH, seed=at, scale=0.1) for at in range(2)},
+    )
+    onnx.save(model, "model.onnx")
+    (tmp_path / "samples").mkdir()
+    for at in range(8):
+        np.save(f"samples/{at}.npy", normal(64 + at, WIDTH, seed=at))
+    goal = "model.onnx --devices madeup --accuracy cosine=0.999"
+    assert not main(f"profile {goal} --samples samples -o profile.json".split())
+    assert not main(f"tune {goal} --profile profile.json -o plan.json".split())
+    assert not main(f"tune {goal} --profile profile.json --samples samples -o sized.json".split())
+    for options in ({"plan": "plan.json"}, {"plan": "sized.json"}, {"profile": "profile.json"}):
+        graph = trivium.compile(model, accuracy=COSINE, devices=["madeup"], **options)
+        assert cosine(graph, model, inputs(2, (100, WIDTH), first=50)) >= 0.999
+        assert quantised_layers(graph) == ["a_op", "c_op"]
 
 
 def test_a_request_that_refuted_a_plan_refutes_every_later_one(integer_device):
