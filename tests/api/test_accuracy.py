@@ -146,6 +146,20 @@ def test_an_int8_plan_runs_within_its_goal_on_each_engine(request, int8_plan, gp
     assert 0.99 <= cosine(graph, model, inputs(4, shape, first=50)) < 1 - 1e-7
 
 
+def test_an_int8_plan_multiplies_packed_bytes_in_every_layer_on_a_gpu(int8_plan, gpu, tmp_path, monkeypatch):
+    shape = (1, 3, 32, 32)
+    path = int8_plan(CONVOLUTIONS, inputs(8, shape), "wgpu:0")
+    plan = json.loads(path.read_text())
+    plan["subgraphs"][0]["settings"]["options"] = {"family": "hardware"}
+    path.write_text(json.dumps(plan))
+    monkeypatch.setenv("TRIVIUM_DUMP", str(tmp_path / "dump"))
+    graph = trivium.compile(CONVOLUTIONS, plan=path, emulate=True, devices=["wgpu:0"])
+    assert cosine(graph, CONVOLUTIONS, inputs(2, shape, first=50)) >= 0.99
+    shaders = [each.read_text() for each in tmp_path.glob("dump/**/*.wgsl")]
+    packed = {text.split("'")[1] for text in shaders if "dot4I8Packed" in text}
+    assert packed == set(quantised_layers(graph)) and len(packed) == 3
+
+
 def test_inputs_beyond_the_calibration_are_answered_exactly(int8_plan):
     model = network()
     graph = trivium.compile(model, plan=int8_plan(model, inputs(8), "openvino:cpu"))
