@@ -74,6 +74,8 @@ class LatencyTuning:
         if self._loader.general is General.SOON and self._calls > 1 and self._has_no_errand:
             # Not after the first call: a process that makes only one would gain nothing by it.
             self._errand = WORKER.add(Job("loading a plan", self._loader.loading_general(), paid=False))
+        if route is not self._table.general and not route.preferred.specialised.fixed:
+            return  # It was replaced while the request ran, and must not pass for a plan for these shapes.
         stands_in = self._stands_in(route, signature)
         if (not stands_in and not self.can_better(route)) or not self._lock.acquire(blocking=False):
             return

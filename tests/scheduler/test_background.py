@@ -1,5 +1,6 @@
 """With `background`, a graph answers at once, and tunes as its requests pay for it."""
 
+import copy
 import dataclasses
 import json
 import threading
@@ -13,7 +14,9 @@ import trivium
 from tests.graphs import assert_right, normal, parse, perceptron
 from tests.inspecting import outcomes, settle, table
 from tests.providers.running import run_python, start_python
+from trivium.scheduler import latency
 from trivium.tuner import policy
+from trivium.tuner.reasons import Origin
 
 MODEL, INPUTS = perceptron(2), {"x": normal(128, 256)}
 OPEN = parse(
@@ -191,7 +194,9 @@ import sys, threading, time, trivium
 from tests.doubles import MadeUp
 from tests.graphs import normal, perceptron
 from trivium.providers import registry
+from trivium.scheduler import latency
 from trivium.tuner import policy
+from trivium.tuner.reasons import Origin
 policy.TUNING_SHARE, policy.LEAST_TRAFFIC = 100, 0.01
 gpu, compiling = MadeUp(), threading.Event()
 gpu.compile = lambda *arguments: (compiling.set(), time.sleep(600))
@@ -246,3 +251,29 @@ def test_a_tuned_shape_that_the_table_dropped_gets_its_plan_again(devices, gener
         graph.tune()
         graph.run(inputs)
         assert graph.devices == ["npu"]
+
+
+def test_a_request_that_outlives_its_plan_earns_no_search_for_its_shapes(cache_dir, monkeypatch):
+    graph, searches = trivium.compile(OPEN, devices=["onnxruntime:cpu"], background=True), []
+    inputs = {"x": normal(4, 256)}
+    graph.run(inputs)
+    settle()
+    route = table(graph).general
+    run = route.run
+
+    def replaced_meanwhile(arrays):
+        table(graph).install(copy.copy(route.preferred))
+        return run(arrays)
+
+    def searching(*_, fixed):
+        searches.append(fixed)
+        yield from ()
+
+    route.preferred.tuning.origin = Origin.UNTUNED
+    monkeypatch.setattr(policy, "TUNING_SHARE", 1e6)
+    monkeypatch.setattr(policy, "LEAST_TRAFFIC", 0)
+    monkeypatch.setattr(route, "run", replaced_meanwhile)
+    monkeypatch.setattr(latency, "searching", searching)
+    assert_right(graph, OPEN, {"x": normal(5, 256)})
+    settle()
+    assert table(graph).general is not route and searches == []
