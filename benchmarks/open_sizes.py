@@ -15,7 +15,10 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import onnx
 import onnxruntime
+from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
 
 import gpu
 import harness
@@ -34,6 +37,7 @@ PARTS = ("placement", "stream", "kernels", "memory")
 WORKLOADS = ("minilm", "detector", "recogniser")
 BATCHES, LENGTHS = range(1, 9), range(4, 129)
 """Together, 1,000 shapes."""
+TOLERANCE = 1e-4
 NO_SHADER_CACHE = {"MESA_SHADER_CACHE_DISABLE": "true", "__GL_SHADER_DISK_CACHE": "0"}
 
 
@@ -63,17 +67,43 @@ def on_wgpu(path):
     return trivium.compile(path, emulate=True, prefer="wgpu")
 
 
+def in_float64(path, feed):
+    """The outputs with every float widened, from onnx's evaluator, since onnxruntime lacks such kernels."""
+    model = onnx.load(path)
+    if model.opset_import[0].version < 15:  # The evaluator runs older batch normalisations as in training.
+        model = onnx.version_converter.convert_version(model, 15)
+    del model.graph.value_info[:]
+    attributes = [each for node in model.graph.node for each in node.attribute]
+    for tensor in (*model.graph.initializer, *(each.t for each in attributes)):
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(float), tensor.name))
+    for each in attributes:
+        if each.name == "to" and each.i == onnx.TensorProto.FLOAT:
+            each.i = onnx.TensorProto.DOUBLE
+    wide = {name: x.astype(float) if x.dtype == np.float32 else x for name, x in feed.items()}
+    return [x.astype(np.float32) for x in ReferenceEvaluator(model).run(None, wide)]
+
+
 def measure_placement(add, name):
     path, feeds = workload(name)
-    reference, whole, errors = peers.plain_onnxruntime(path), 0, []
+    reference, whole, errors, worst = peers.plain_onnxruntime(path), 0, [], None
     with harness.empty_cache(), on_wgpu(path) as graph:
         for feed in feeds:
-            errors.append(harness.error(graph.run(feed), reference(feed)))
+            outputs = graph.run(feed)
+            errors.append(harness.error(outputs, reference(feed)))
+            if errors[-1] == max(errors):
+                worst = feed, outputs
             whole += [each.device.provider for each in graph.plan.subgraphs] == ["wgpu"]
     distinct = {tuple(array.shape for array in feed.values()) for feed in feeds}
     note = f"of {len(feeds)}, in {len(distinct)} shapes"
     add(f"{name}: requests as one wgpu subgraph", whole, unit="", at_least=len(feeds), note=note)
-    add(f"{name}: largest error", max(errors), unit="", at_most=1e-4)
+    add(f"{name}: largest error", max(errors), unit="", at_most=TOLERANCE)
+    if max(errors) > TOLERANCE:  # Two engines differ, and this says whose rounding that is.
+        feed, outputs = worst
+        exact = in_float64(path, feed)
+        ours, theirs = (harness.error(each, exact) for each in (outputs, reference(feed)))
+        note = f"onnxruntime's is {theirs:.1e}"
+        add(f"{name}: that request's error against float64", ours, unit="", at_most=TOLERANCE, note=note)
 
 
 def stream(name, engine):
