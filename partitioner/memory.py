@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from trivium.graph.errors import UnsupportedError
-from trivium.partitioner.problem import Task
+from trivium.partitioner.plan import Subgraph
+from trivium.partitioner.problem import Problem, Task
+from trivium.partitioner.state import unsettled
 from trivium.partitioner.units import Units
 from trivium.partitioner.wording import some
 
@@ -20,6 +22,22 @@ _PACKING_RETREATS = 20_000
 def working_set(task: Task, nbytes: Mapping[str, Size]) -> Size | int:
     """The bytes of the tensors that must be on a device at once for a task to run."""
     return sum([nbytes.get(name, 0) for name in dict.fromkeys((*task.reads, *task.writes))])
+
+
+def overflows(problem: Problem, subgraphs: Sequence[Subgraph]) -> bool:
+    """Whether these subgraphs, with the state that they keep, need more memory than a device has."""
+    problem = unsettled(problem)
+    tasks, nbytes = {task.name: task for task in problem.tasks}, problem.nbytes
+    pools: dict[tuple[str, int | None], list[tuple[str, Task]]] = {}
+    for each in subgraphs:
+        placed = pools.setdefault(each.device.memory_pool, [])
+        placed += [(each.device.id, tasks[name]) for name in each.operations]
+    for (_, limit), placed in pools.items():
+        copies = {(device, name) for device, task in placed for name in task.weights}
+        working = max(working_set(task, nbytes) for _, task in placed)
+        if limit is not None and sum(nbytes.get(name, 0) for _, name in copies) + working > limit:
+            return True
+    return False
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,9 @@ class GrowingArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.room.shape[: self.axis], self.length, *self.room.shape[self.axis + 1 :])
+        shape = list(self.room.shape)
+        shape[self.axis] = self.length
+        return tuple(shape)
 
     @property
     def array(self) -> np.ndarray:

@@ -66,6 +66,10 @@ class Phase:
     """Shared by all phases, so that they hold one copy of the weights where their subgraphs agree."""
     handover: dict[str, Home] = field(default_factory=dict)
     """Where the steps that follow want the state. Moving it there counts towards a plan's time."""
+    destinations: dict[str, str] = field(default_factory=dict)
+    """The memory spaces of the handover or, until there is one, those that are expected."""
+    rooms: dict[str, int] = field(default_factory=dict)
+    """The bytes to set aside for each cache, in all streams together."""
 
 
 def fetch(values: Sequence[Any]) -> list[Any]:

@@ -25,7 +25,7 @@ from trivium.scheduler.statistics import Ledger, Statistics
 from trivium.scheduler.table import PlanTable
 from trivium.tuner.budget import Budget
 from trivium.tuner.reasons import Origin
-from trivium.tuner.report import PlanReport
+from trivium.tuner.report import PlanReport, TrustedPlan
 from trivium.tuner.samples import Feed
 from trivium.tuner.tuner import Tuner
 
@@ -96,6 +96,11 @@ class Scheduler:
     def state_homes(self) -> Mapping[str, Home]:
         """Where the plan of the latest step keeps the state."""
         return getattr(self._table.latest and self._table.latest.active.program, "homes", {})
+
+    def plans(self) -> list[TrustedPlan]:
+        """Those in service."""
+        routes = self._table.general, *self._table.fixed_routes().values()
+        return [route.active for route in routes if route]
 
     def submit(
         self, inputs: Sequence[Any], present: Callable[[list[Any]], T], coming: int | None = None
@@ -200,7 +205,7 @@ class Scheduler:
 
     def saved_plan(self) -> SavedPlan:
         """The plan of the latest request or, beside any buckets, the one for whatever they leave."""
-        if self._stepped is not None and self._stepped.model.outputs != self.model.outputs:
+        if self._stepped is not None and self._stepped.tuner.general is not self.tuner.general:
             raise DataError(
                 "the latest plan is for a stream's own form of the model, which the cache keeps but a plan "
                 "file cannot. Call graph.run once, and save that plan."

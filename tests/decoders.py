@@ -8,14 +8,18 @@ from tests.graphs import expected, normal
 from trivium.graph.builder import ModelBuilder
 from trivium.graph.model import Operation, ValueType
 from trivium.graph.onnx.export import to_proto
+from trivium.tuner.verify.accuracy import error
 
 KINDS = ("concat", "attention", "group_query")
 VOCABULARY, HEADS, HEAD = 50, 2, 16
 _FLOAT = np.dtype(np.float32)
 
 
-def decoder(kind, layers=2, head=HEAD, heard=False):
-    """With `heard`, its logits also depend on an encoder's cache, which no output feeds."""
+def decoder(kind, layers=2, head=HEAD, heard=False, shared=False):
+    """With `heard`, its logits also depend on an encoder's cache, which no output feeds.
+
+    With `shared`, the mask's lengths are worked out once for all layers, as in real exports.
+    """
     builder, width, seeds = ModelBuilder(opset=23), HEADS * head, iter(range(1000))
     ids = builder.input("input_ids", ["batch", "length"], np.int64)
     mask = builder.input("attention_mask", ["batch", "total"], np.int64) if kind == "group_query" else None
@@ -51,9 +55,11 @@ def decoder(kind, layers=2, head=HEAD, heard=False):
                 Operation.make(f"{mixed}_op", "Attention", operands, [mixed, *present], **heads), types
             )
         else:
-            count = builder.add("ReduceSum", mask, [1], keepdims=0)
-            last = builder.add("Cast", builder.add("Sub", count, [1]), to=6)
-            total = builder.add("Cast", builder.add("Gather", builder.add("Shape", mask), np.array(1)), to=6)
+            if layer == 0 or not shared:
+                count = builder.add("ReduceSum", mask, [1], keepdims=0)
+                last = builder.add("Cast", builder.add("Sub", count, [1]), to=6)
+                size = builder.add("Gather", builder.add("Shape", mask), np.array(1))
+                total = builder.add("Cast", size, to=6)
             operands, heads = (
                 [query, key, value, *past, last, total],
                 {"num_heads": HEADS, "kv_num_heads": HEADS},
@@ -92,3 +98,12 @@ def looped(model, feeds):
         logits.append(outputs.pop("logits"))
         state |= {name.replace("present", "past_key_values"): value for name, value in outputs.items()}
     return logits, state
+
+
+def assert_follows(stream, model, feeds, tolerance=1e-4):
+    wanted, state = looped(model, feeds)
+    for feed, logits in zip(feeds, wanted, strict=True):
+        outputs = stream.run(feed)
+        assert list(outputs) == ["logits"] and error(outputs["logits"], logits) <= tolerance
+    assert stream.state().keys() == state.keys()
+    assert max(error(array, state[name]) for name, array in stream.state().items()) <= tolerance

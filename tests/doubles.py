@@ -111,7 +111,7 @@ class _Executable(DeviceExecutable):
                 if self.precision not in self.provider.exact_at:
                     factor *= 1 + self.provider.noise.get(op.name, 0)
                 values |= {
-                    n: (r * factor).astype(r.dtype) for n, r in zip(piece.outputs, results, strict=True)
+                    n: np.asarray(r * factor, r.dtype) for n, r in zip(piece.outputs, results, strict=True)
                 }
             self.answers[key] = [values[name] for name in self.model.outputs]
         return self.answers[key]

@@ -8,14 +8,17 @@ from collections.abc import Callable, Mapping, Sequence
 
 from trivium.graph.errors import UnsupportedError
 from trivium.graph.passes.shapes import shape_arithmetic
+from trivium.graph.state.caches import find_caches
 from trivium.partitioner.latency.partition import partition
 from trivium.partitioner.plan import Plan, Subgraph
 from trivium.partitioner.problem import Link, Problem, Region, Task
+from trivium.partitioner.state import with_rooms, within_layers
 from trivium.profiles.estimate import apportion, estimate
 from trivium.profiles.profile import DeviceProfile, ModelProfile, RegionTiming
 from trivium.providers.interface import HOST, Device, Settings
 from trivium.runtime.plans import Group, arrange, skeleton
 from trivium.runtime.specialised import SpecialisedModel
+from trivium.runtime.state import Phase
 from trivium.tuner import policy
 from trivium.tuner.support import Choices
 
@@ -29,6 +32,7 @@ class Costs:
         profile_of: Callable[[Device], DeviceProfile],
         settings: Settings,
         known: ModelProfile | None = None,
+        phase: Phase | None = None,
     ) -> None:
         """`devices` are all that tensors may visit. `settings` are those that subgraphs get by default."""
         self.devices = {device.id: device for device in devices}
@@ -37,7 +41,7 @@ class Costs:
         self.regions = list(known.regions) if known else []
         self._known_regions = tuple(each for each in self.regions if each.operations)
         self.regions += known.winner.regions if known and known.winner else ()
-        self._profile_of = profile_of
+        self._profile_of, self._phase = profile_of, phase
         self._profiles: dict[str, DeviceProfile] = {}
         self._estimates: dict[tuple[SpecialisedModel, str], Mapping[str, float]] = {}
 
@@ -97,10 +101,13 @@ class Costs:
     def problem(self, specialised: SpecialisedModel, choices: Mapping[str, Sequence[str]]) -> Problem:
         used = {device for devices in choices.values() for device in devices}
         seconds = {device: self.operations(specialised, device) for device in used}
+        moves = {device: self.moves(specialised, device) for device in used}
         costs = {
-            name: {device: seconds[device][name] for device in devices} for name, devices in choices.items()
+            name: {device: seconds[device][name] + moves[device].get(name, 0.0) for device in devices}
+            for name, devices in choices.items()
         }
         problem = skeleton(specialised, list(self.devices.values()), costs)
+        problem = with_rooms(problem, self._phase.rooms if self._phase else {})
         links = {}
         for device in problem.devices:
             profile = self.profile(device.id)
@@ -108,7 +115,7 @@ class Costs:
                 links[HOST, device.space] = Link(profile.upload.latency, profile.upload.bandwidth)
                 links[device.space, HOST] = Link(profile.download.latency, profile.download.bandwidth)
         regions = tuple(
-            Region(region.device, region.operations, region.seconds)
+            Region(region.device, region.operations, self._with_moves(specialised, region))
             for region in self.regions
             if region.settings == self.settings
             and all(region.device in choices.get(name, ()) for name in region.operations)
@@ -121,6 +128,33 @@ class Costs:
             links=links,
             regions=regions,
         )
+
+    def moves(self, specialised: SpecialisedModel, device_id: str) -> dict[str, float]:
+        """Seconds, by operation, to bring its state from where a stream's tokens keep it, and back."""
+        wanted, space = self._phase.destinations if self._phase else {}, self.devices[device_id].space
+        model, seconds = specialised.model, dict[str, float]()
+        for each in specialised.movable if wanted else ():
+            if (home := wanted.get(each.input, space)) == space:
+                continue
+            types = specialised.sized.types
+            before, after = (
+                types.get(x, model.types[x]).nbytes for x in (each.input, each.output or each.input)
+            )
+            name = (model.producers[each.output] if each.output else model.readers[each.input][0]).name
+            moving = self._copy_seconds(before, home, space) + self._copy_seconds(after, space, home)
+            seconds[name] = seconds.get(name, 0.0) + moving
+        return seconds
+
+    def _with_moves(self, specialised: SpecialisedModel, region: RegionTiming) -> float:
+        moves = self.moves(specialised, region.device)
+        return region.seconds + sum(moves[name] for name in moves.keys() & region.operations)
+
+    def _copy_seconds(self, nbytes: int, source: str, target: str) -> float:
+        """By way of the host. A space whose devices are all out of use is not counted."""
+        owners = {each.space: each.id for each in self.devices.values() if each.space != HOST}
+        down = self.profile(owners[source]).download if source in owners else None
+        up = self.profile(owners[target]).upload if target in owners else None
+        return sum(Link(each.latency, each.bandwidth).cost(nbytes) for each in (down, up) if each and nbytes)
 
     def cheapest(self, specialised: SpecialisedModel, choices: Choices, anchor: Device | None = None) -> Plan:
         """The best plan that honours the caller's wishes, and puts on `anchor` all else that it can take."""
@@ -136,7 +170,7 @@ class Costs:
             # The favoured devices cannot hold it all: let the rest go elsewhere, as a last measure.
             problem = self.problem(specialised, choices.possible)
             tasks = tuple(_discouraged(task, favoured[task.name]) for task in problem.tasks)
-            plan = partition(dataclasses.replace(problem, tasks=tasks, regions=()))
+            plan = _partition_by_layers(specialised, dataclasses.replace(problem, tasks=tasks, regions=()))
         plan = self.price(
             specialised, [(each.device, self.settings, each.operations) for each in plan.subgraphs]
         )
@@ -172,9 +206,12 @@ class Costs:
         """The plan that runs these groups, with what it is predicted to cost."""
         choices = {name: (device.id,) for device, _, names in groups for name in names}
         plan = arrange(self.problem(specialised, choices), groups)
-        timed = {(r.device, r.settings, r.operations): r.seconds for r in self.regions}
+        timed = {(r.device, r.settings, r.operations): r for r in self.regions}
         subgraphs = tuple(
-            dataclasses.replace(each, predicted=timed[key] + self.profile(each.device.id).launch)
+            dataclasses.replace(
+                each,
+                predicted=self._with_moves(specialised, timed[key]) + self.profile(each.device.id).launch,
+            )
             if (key := (each.device.id, each.settings, each.operations)) in timed
             else each
             for each in plan.subgraphs
@@ -202,6 +239,17 @@ def _partition(specialised: SpecialisedModel, problem: Problem) -> Plan:
         except UnsupportedError as error:
             logger.debug("a few sizes will have to be copied between subgraphs: %s", error)
     return partition(problem)
+
+
+def _partition_by_layers(specialised: SpecialisedModel, problem: Problem) -> Plan:
+    """A decoder is divided between its layers if it can be, since a cut in each would cost every token."""
+    writers = {cache.output for cache in find_caches(specialised.model, problem.state)}
+    if ties := within_layers(problem, writers):
+        try:
+            return _partition(specialised, dataclasses.replace(problem, uncuttable=problem.uncuttable | ties))
+        except UnsupportedError as error:
+            logger.debug("some layers will have to be cut: %s", error)
+    return _partition(specialised, problem)
 
 
 def _with_switch_costs(problem: Problem) -> Problem:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from trivium.graph.errors import DataError, UnsupportedError
 from trivium.graph.fingerprint import fingerprint
 from trivium.partitioner.check import check_plan
+from trivium.partitioner.memory import overflows
 from trivium.partitioner.plan import Plan
 from trivium.profiles.estimate import default_profile
 from trivium.profiles.machine import Machine
@@ -52,7 +53,7 @@ class Planner:
         self._known = given.model(fingerprint(specialised.source), specialised.sizes) if given else known
         self.support = Support(list(dict.fromkeys(only))) if only else self._choose_devices()
         devices = list(dict.fromkeys((*self.support.devices, *homes)))
-        self.costs = Costs(devices, self._profile_of, constraints.settings, self._known)
+        self.costs = Costs(devices, self._profile_of, constraints.settings, self._known, constraints.phase)
         self._forms: list[SpecialisedModel] = []
 
     @property
@@ -159,11 +160,13 @@ class Planner:
                 groups = [(self.costs.devices[x.device], x.settings, x.operations) for x in winner.regions]
                 try:
                     plan = dataclasses.replace(self.costs.price(form, groups), overlap=winner.overlap)
-                    check_plan(self.costs.problem(form, choices), plan)
+                    check_plan(problem := self.costs.problem(form, choices), plan)
                 except (DataError, UnsupportedError) as error:
                     logger.info("the profile's own plan does not fit here: %s", error)
                     return None
-                return form, plan
+                # It won as a plain request, with no cache to keep or to move.
+                moves = (self.costs.moves(form, x.device.id).keys() & x.operations for x in plan.subgraphs)
+                return None if any(moves) or overflows(problem, plan.subgraphs) else (form, plan)
         return None
 
     def _profile(self, specialised: SpecialisedModel) -> Profile:

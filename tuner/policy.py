@@ -166,6 +166,8 @@ MOST_JOINED_WORK = 4.0
 """Such a bucket also takes in the largest one so far, unless that multiplies its work by more."""
 BUCKET_STEP = 8
 """Buckets that follow the traffic have lengths in steps of this, or exactly those of a request."""
+PROMPT_CHUNK = 128
+"""The positions that a device with static shapes reads at once, in one pass over the weights."""
 BUCKET_GAIN = 0.1
 """Another bucket is compiled if it would have saved this part of the recent requests' work."""
 BUCKET_TRAFFIC, LONGEST_REVIEW = 128, 4096

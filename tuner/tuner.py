@@ -87,7 +87,7 @@ class Tuner(Specialiser):
         """A tuner for the form of the model that streams run."""
         tuner = copy.copy(self)
         tuner.source, tuner._samples = model, ()
-        if model.outputs != self.source.outputs:
+        if model.outputs != self.source.outputs or model.by_name.keys() != self.source.by_name.keys():
             tuner.general = fold(model)
         return tuner
 

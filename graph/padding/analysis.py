@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,8 @@ from trivium.graph.padding.intervals import ANY, ONE, ZERO, Interval
 from trivium.graph.padding.step import Facts, Spoilt, Step, Track
 from trivium.graph.symbolic.expressions import Inexpressible, Symbol, depends_on, grows_with, of, quotient
 from trivium.graph.symbolic.sizes import Obstacle, Sizes
+
+Rules = Mapping[str, Callable[[Step], Facts]]
 
 _RULES = movement.RULES | computation.RULES
 # The operands through which a size may reach a rule, which then judges the use. Any other use is as a number.
@@ -51,6 +53,12 @@ def analyse(sizes: Sizes, symbol: Symbol) -> OpenAxis:
     return OpenAxis(furthest.obstacle, coupling)
 
 
+def coupling(sizes: Sizes, symbol: Symbol, rules: Rules) -> Obstacle | None:
+    """Why places along this size are not independent, with the caller's `rules` for some operators."""
+    followed = _Pass(sizes, symbol, None, {**_RULES, **rules})
+    return followed.obstacle or followed.coupling
+
+
 def _possible_masks(sizes: Sizes, symbol: Symbol) -> list[str]:
     """A name only decides which input is tried first."""
     names = [
@@ -65,8 +73,8 @@ def _possible_masks(sizes: Sizes, symbol: Symbol) -> list[str]:
 class _Pass:
     """An operator without a rule stops it, so only what a rule allows is ever padded."""
 
-    def __init__(self, sizes: Sizes, symbol: Symbol, mask: str | None) -> None:
-        self._sizes, self._symbol, self._mask = sizes, symbol, mask
+    def __init__(self, sizes: Sizes, symbol: Symbol, mask: str | None, rules: Rules = _RULES) -> None:
+        self._sizes, self._symbol, self._mask, self._rules = sizes, symbol, mask, rules
         self._facts: dict[str, Facts] = {}
         self._counting = {
             name
@@ -147,7 +155,7 @@ class _Pass:
         return None
 
     def _apply(self, step: Step, name: str) -> Facts:
-        rule, operation = _RULES.get(step.kind), step.operation
+        rule, operation = self._rules.get(step.kind), step.operation
         if rule is None or not all(each in step.shapes for each in (name, *operation.reads)):
             raise Spoilt("is not known to leave padding aside")
         allowed = _TAKE_SIZES.get(step.kind, ())

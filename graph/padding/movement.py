@@ -157,6 +157,13 @@ def _gather(step: Step) -> Facts:
     )
 
 
+def _gather_quantised(step: Step) -> Facts:
+    """Rows of a table that is no part of the request."""
+    if step.attribute("gather_axis", 0) != 0:
+        raise Spoilt("picks along an inner axis, for which there is no rule")
+    return step.carry({1: step.kept(1)})
+
+
 def _gather_nd(step: Step) -> Facts:
     """PyTorch reads a mask at every (row, position), which only moves its axes."""
     counted, tracks = counted_axes(step), step.operand(0).tracks
@@ -206,6 +213,7 @@ RULES: dict[str, Callable[[Step], Facts]] = table(
         "Gather": _gather,
         "GatherElements": lambda step: step.carry({0: step.kept(0, step.axis()), 1: step.kept(1)}, _same),
         "GatherND": _gather_nd,
+        "ms.GatherBlockQuantized": _gather_quantised,
         "Trilu": _triangle,
     }
 )

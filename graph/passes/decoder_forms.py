@@ -66,8 +66,13 @@ def _group_query_attention(draft: Draft) -> list[str]:
     chosen = add("Cast", add("Equal", cache_places, add("Unsqueeze", places, [1, 2])), to=TensorProto.FLOAT)
     is_past = add("Less", cache_places, add("Unsqueeze", start, [2, 3]))
 
+    given, room = draft.model.constants.get(draft.inputs[6]), draft.model.types[draft.inputs[3]]
+    has_room = given is not None and room.is_static and given.item() <= room.sizes[2]
+
     def extended(past: str, new: str) -> str:
         written = add("MatMul", chosen, new)
+        if has_room:  # An NPU takes no empty tensor, which `beyond` would be.
+            return add("Where", is_past, past, written)
         beyond = add("Slice", written, add("Reshape", cached, [1]), add("Reshape", length, [1]), [2])
         return add("Where", is_past, add("Concat", past, beyond, axis=2), written)
 

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from trivium.graph.model import Model
 from trivium.graph.state.caches import GROUP_QUERY, Cache
@@ -50,40 +54,57 @@ class _Appending(HostExecutable):
     ) -> None:
         """`lengths` gives each of the `totals` as a size, or as the name of the input that holds it."""
         self._device, self._session, self._totals, self._lengths = device, session, totals, lengths
-        self._inputs, self._outputs = model.inputs, model.outputs
+        self._inputs = model.inputs
         caches = {name for cache in totals for name in (cache.input, cache.output)}
         self._plain_inputs = [name for name in model.inputs if name not in caches]
         self._plain_outputs = [name for name in model.outputs if name not in caches]
+        results = [*self._plain_outputs, *(cache.output for cache in totals)]
+        self._order = [results.index(name) for name in model.outputs]
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
         given = dict(zip(self._inputs, inputs, strict=True))
         lengths = {name: _number(size, given) for name, size in self._lengths.items()}
-        results: dict[str, Any] = {}
-        for cache, total in self._totals.items():
-            past = given[cache.input]
-            results[cache.output] = past.extended(max(lengths[total], past.length))
+        presents = [
+            (past := given[cache.input]).extended(max(lengths[total], past.length))
+            for cache, total in self._totals.items()
+        ]
         try:
             with in_engine:
-                results.update(zip(self._plain_outputs, self._compute(given, results), strict=True))
+                plain = self._compute(given, presents)
         except Exception as error:
             raise engine.translate(error, self._device, running=True) from error
-        return [results[name] for name in self._outputs]
+        results = [*plain, *presents]
+        return [results[at] for at in self._order]
 
-    def _compute(self, given: dict[str, Any], presents: dict[str, GrowingArray]) -> list[Any]:
-        binding = self._session.io_binding()
+    def _compute(self, given: dict[str, Any], presents: list[GrowingArray]) -> list[Any]:
+        """Binding 60 caches takes 0.3 ms, so a stream's binding is kept with its first cache."""
+        kept = presents[0].views.get(_Appending)
+        if kept is None:
+            kept = presents[0].views[_Appending] = weakref.WeakKeyDictionary()
+        rooms = [each.room for each in presents]
+        # It is taken out, so that one whose run fails is not used again.
+        binding, bound = kept.pop(self, (None, ()))
+        if binding is None or not all(map(operator.is_, rooms, bound)):
+            binding = self._bind(rooms)
         for name in self._plain_inputs:
             binding.bind_cpu_input(name, given[name])
-        for name in self._plain_outputs:
-            binding.bind_output(name)
-        for cache in self._totals:
-            present = presents[cache.output]
-            if (value := present.views.get(_Appending)) is None:
-                value = present.views[_Appending] = engine.load().OrtValue.ortvalue_from_numpy(present.room)
-            binding.bind_ortvalue_input(cache.input, value)
-            binding.bind_ortvalue_output(cache.output, value)
         self._session.run_with_iobinding(binding, engine.RUN_OPTIONS.get())
         values = binding.get_outputs_as_ortvaluevector()
-        return [values[index].numpy() for index in range(len(self._plain_outputs))]
+        outputs = [values[index].numpy() for index in range(len(self._plain_outputs))]
+        for name in self._plain_outputs:
+            binding.bind_output(name)  # Or else the next step would write into the caller's array.
+        kept[self] = binding, rooms
+        return outputs
+
+    def _bind(self, rooms: list[np.ndarray]) -> Any:
+        binding = self._session.io_binding()
+        for name in self._plain_outputs:
+            binding.bind_output(name)
+        for cache, room in zip(self._totals, rooms, strict=True):
+            value = engine.load().OrtValue.ortvalue_from_numpy(room)
+            binding.bind_ortvalue_input(cache.input, value)
+            binding.bind_ortvalue_output(cache.output, value)
+        return binding
 
 
 def _number(size: Size | str, given: dict[str, Any]) -> int:

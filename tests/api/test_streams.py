@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 import trivium
-from tests.decoders import HEAD, HEADS, KINDS, decoder, looped, steps
+from tests.decoders import HEAD, HEADS, KINDS, assert_follows, decoder, looped, steps
 from tests.graphs import expected, normal, parse
 from tests.inspecting import settle
 from trivium.profiles.estimate import default_profile
@@ -36,15 +36,6 @@ PLACES = {
 @pytest.fixture(autouse=True)
 def _in_process(monkeypatch, gpu):
     monkeypatch.setenv("TRIVIUM_DISABLE", "isolation")
-
-
-def assert_follows(stream, model, feeds, tolerance=1e-4):
-    wanted, state = looped(model, feeds)
-    for feed, logits in zip(feeds, wanted, strict=True):
-        outputs = stream.run(feed)
-        assert list(outputs) == ["logits"] and error(outputs["logits"], logits) <= tolerance
-    assert stream.state().keys() == state.keys()
-    assert max(error(array, state[name]) for name, array in stream.state().items()) <= tolerance
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -242,8 +233,9 @@ def test_a_profile_can_send_prompts_to_the_npu_and_tokens_to_the_gpu(tmp_path):
 
 
 def test_a_gpu_with_room_for_half_of_the_layers_keeps_their_caches():
+    """Each layer has 1 MiB of weights, and half as much room for its caches."""
     model = decoder("group_query", layers=4, head=128)
-    graph = trivium.compile(model, emulate=True, prefer="wgpu", memory_limit=2_600_000)
+    graph = trivium.compile(model, emulate=True, prefer="wgpu", memory_limit=3_200_000)
     assert_follows(graph.stream(), model, list(steps(model, [5, 1, 1])))
     on_gpu = [name for name, kind in graph.device_for_operations.items() if kind == "gpu"]
     attentions = sum("mixed" in name for name in on_gpu)
@@ -271,6 +263,13 @@ def test_a_binding_with_one_buffer_for_past_and_present_is_written_in_place(monk
         assert error(binding.get_outputs()[-1].numpy(), logits) <= 1e-4
     for name, room in rooms.items():
         assert error(room[:, :, :7].copy(), state[name]) <= 1e-4 and (room[:, :, 20:] == 7).all()
+
+
+def test_later_steps_leave_earlier_outputs_alone():
+    model = decoder("group_query")
+    feeds, stream = list(steps(model, [3, *[1] * 6])), trivium.compile(model).stream()
+    outputs = [stream.run(feed)["logits"] for feed in feeds]
+    assert max(map(error, outputs, looped(model, feeds)[0])) <= 1e-4
 
 
 @pytest.mark.parametrize("place", ["onnxruntime", "wgpu"])
