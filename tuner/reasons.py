@@ -30,6 +30,7 @@ class Caution(StrEnum):
     """What a user is warned of, once for each graph."""
 
     AMPLIFIES = auto()
+    COARSE_STEP = auto()
     EXACTNESS_COSTS = auto()
     WRONG_ANSWER = auto()
 

@@ -156,7 +156,8 @@ class Recall:
         tuning = planner.report(specialised, Origin.SAVED)
         tuning.saved_as, tuning.wishes = given.origin, dict.fromkeys(plan.placement, Wish(Option.PLAN))
         tuning.unhonoured = ""
-        tuning.notes += saved.changes(given, plan)
+        tuning.cautions = planner.support.caution(specialised, plan)
+        tuning.notes += [*saved.changes(given, plan), *tuning.cautions.values()]
         return PlanReport(specialised, plan, tuning)
 
     def _load(self, workload: Workload, report: PlanReport, *, verify: bool) -> TrustedPlan:

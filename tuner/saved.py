@@ -69,7 +69,12 @@ def check_support(specialised: SpecialisedModel, plan: Plan, support: Support) -
                 f"{', '.join(device.precisions)}. Edit the plan, or tune from this machine's profile."
             )
         refusals = support.refusals(specialised, device)
-        if refused := [name for name in subgraph.operations if name in refusals]:
+        refused = [
+            name
+            for name in subgraph.operations
+            if name in refusals and support.is_firm(specialised, device, name, refusals[name])
+        ]
+        if refused:
             raise DataError(
                 f"the plan puts {refused[0]!r} on {device.label}, which refuses it: {refusals[refused[0]]}. "
                 "Move it to another subgraph, or tune from this machine's profile."

@@ -10,13 +10,14 @@ from trivium.graph.model import Model, Operation
 from trivium.graph.passes import rewrite
 from trivium.graph.passes.sensitivity import ahead_of_steps, is_step
 from trivium.graph.passes.shapes import shape_arithmetic
+from trivium.partitioner.plan import Plan
 from trivium.providers import registry
 from trivium.providers.interface import HOST, Device, Precision
 from trivium.runtime.specialised import SpecialisedModel
 from trivium.tuner import policy
 from trivium.tuner.inventory import Inventory, matches
 from trivium.tuner.pins import pin_for
-from trivium.tuner.reasons import Option, Wish
+from trivium.tuner.reasons import Caution, Option, Wish
 
 _MOST_LISTED = 8
 
@@ -65,10 +66,28 @@ class Support:
             return dict.fromkeys(specialised.model.by_name, f"the device failed: {self.lost[device.id]}")
         barred = self._barred.get(device.id, {})
         return (
-            {n: r for n, r in barred.items() if n in specialised.model.by_name}
-            | self._too_fine(specialised, precision or device.precisions[0])
+            self._too_fine(specialised, precision or device.precisions[0])
+            | {n: r for n, r in barred.items() if n in specialised.model.by_name}
             | self._answer(specialised, device)
         )
+
+    def is_firm(self, specialised: SpecialisedModel, device: Device, name: str, reason: str) -> bool:
+        """Whether a refusal stands even if the caller insists on the device. That of a step gives way."""
+        return reason != self._too_fine(specialised, device.precisions[0]).get(name)
+
+    def caution(self, specialised: SpecialisedModel, plan: Plan) -> dict[Caution, str]:
+        """The warning for a plan in which the caller has put a step into 16 bits, if this is one."""
+        for subgraph in plan.subgraphs:
+            too_fine = self._too_fine(
+                specialised, subgraph.settings.precision or subgraph.device.precisions[0]
+            )
+            if reason := next((too_fine[name] for name in subgraph.operations if name in too_fine), None):
+                message = (
+                    f"Trivium runs a step on {subgraph.device.label}, as devices=, pin= or plan= demands, "
+                    f"but {reason}. To keep it in 32 bits, name the device with prefer= instead."
+                )
+                return {Caution.COARSE_STEP: message}
+        return {}
 
     def asked(self, specialised: SpecialisedModel) -> dict[str, dict[str, str]]:
         """The refusals of each device that was asked, by its id."""
@@ -139,6 +158,10 @@ class Support:
                         possible[name] = tuple(dict.fromkeys((*found, *possible[name])))
                         break
             if not possible[name]:
+                possible[name] = favoured[name] = tuple(
+                    d.id for d in devices if not self.is_firm(specialised, d, name, refusals[d.id][name])
+                )
+            if not possible[name]:
                 stuck.append((name, {device.label: refusals[device.id][name] for device in devices}))
         if stuck:
             raise (DeviceError if self.lost else UnsupportedError)(_explain_stuck(specialised, stuck, wishes))
@@ -147,8 +170,9 @@ class Support:
     def better_forms(self, specialised: SpecialisedModel, devices: Sequence[Device]) -> SpecialisedModel:
         """The model with each operation that a device refuses in an equivalent form that it runs."""
         model, chosen = specialised.model, {}
+        may_insist = self._pin or all(device.precisions[0] != "f32" for device in self.devices)
         for device in devices:
-            too_fine = self._too_fine(specialised, device.precisions[0])
+            too_fine = {} if may_insist else self._too_fine(specialised, device.precisions[0])
             for name in self._answer(specialised, device).keys() - chosen.keys() - too_fine.keys():
                 forms = rewrite.equivalent_forms(model, model.by_name[name])
                 if form := next((form for form in forms if not self._ask(device, form.model)), None):
@@ -190,7 +214,7 @@ class Support:
         )
 
     def _too_fine(self, specialised: SpecialisedModel, precision: Precision) -> dict[str, str]:
-        """What no device may compute at this precision."""
+        """What no device should compute at this precision."""
         if precision == "f32":
             return {}
         if specialised not in self._steps:

@@ -171,7 +171,8 @@ class Tuning:
         report = search.planner.report(own, origin)
         report.trials = [copy.copy(each.trial) for each in search.candidates]
         report.measured, report.cuts = best.trial.measured, best.cuts
-        report.notes += search.notes
+        report.cautions = search.support.caution(best.specialised, best.plan)
+        report.notes += [*search.notes, *report.cautions.values()]
         report.seconds = search.budget.spent
         if origin is Origin.MEASURED and self._is_unsure:
             report.notes.append("Other programs kept the CPU busy during tuning, so the timings are unsure.")

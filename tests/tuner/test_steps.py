@@ -50,6 +50,17 @@ def test_an_npu_gets_the_layer_and_not_the_step_ahead_of_it():
     assert (graph.run({"x": np.full((8, 8), 1.9999, np.float32)})["y"] == 1).all()
 
 
+@pytest.mark.parametrize("placement", [{"devices": [NPU]}, {"pin": {"*": NPU}}])
+def test_a_caller_who_insists_on_the_npu_is_obeyed_and_warned(placement, cache_dir, tmp_path):
+    model = parse("g (float[8, 8] x) => (y) { a = Abs(x) f = Floor(a) y = MatMul(f, w) }", **CONSTANTS)
+    feed, path = {"x": np.full((8, 8), 2.5, np.float32)}, tmp_path / "plan.json"
+    for options in (placement, placement, {"plan": path}):
+        with pytest.warns(RuntimeWarning, match="other side of a step of Floor 'f_op'"):
+            graph = trivium.compile(model, samples=[feed], emulate=True, budget=0, **options)
+        assert graph.devices == ["npu"] and (graph.run(feed)["y"] == 2).all()
+        graph.save_plan(path)
+
+
 def test_a_comparison_in_the_form_of_a_continuous_operator_splits_nothing():
     graph = on_npu("a = Selu(x) y = MatMul(a, w)")
     assert [each.device.id for each in graph.plan.subgraphs] == [NPU]

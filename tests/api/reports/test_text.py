@@ -69,7 +69,7 @@ def test_a_device_too_coarse_for_the_tolerance_is_not_shown_as_cheaper(made_up):
 
 def test_a_stand_in_is_marked_wherever_it_is_named(made_up):
     made_up(emulated=True).refused = {"tanh1_op"}
-    graph, explanation = explained(perceptron(), prefer="gpu", emulate=True)
+    graph, explanation = explained(perceptron(), prefer="madeup", emulate=True)
     report = graph.explain()
     assert report.count("madeup:0") == report.count("madeup:0 (emulated)") > 0
     assert explanation.emulated and all(transfer.emulated for transfer in explanation.transfers)
