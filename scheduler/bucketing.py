@@ -142,6 +142,8 @@ class Bucketing:
             family = self._family(signature, inputs) if prompt else None
             is_due = prompt and not self._is_settled(signature, inputs) and self._is_missed(family)
             is_due = not self.is_busy and (is_due or (self._countdown <= 0 and (prompt or self._may_pay())))
+            # Each step of a stream has new shapes, and so many inputs that even weighing them would slow it.
+            is_new &= prompt or family not in self._samples or not self._tuner.source.carried
             if is_due or (is_new and _nbytes(inputs) <= _KEPT_BYTES):
                 self._keep(family, inputs)
             if is_due:

@@ -35,7 +35,8 @@ class Rooms:
         self._claims = weakref.WeakKeyDictionary[object, Claim]()
         self.needed: Mapping[str, int] = {}
         """The sum of all claims. It is replaced, and never changed."""
-        self._checked = weakref.WeakKeyDictionary[Program, Mapping[str, int]]()
+        self._checked = weakref.WeakKeyDictionary[Program, int]()
+        """The most bytes that each is known to leave room for."""
         self._lock = threading.Lock()
 
     def claim_for(self, feed: Mapping[str, Any], added: int, held: Claim | None) -> Claim | None:
@@ -70,11 +71,11 @@ class Rooms:
         needed, plan = self.needed, trusted.plan
         if all(each.device.memory is None for each in plan.subgraphs):
             return False
-        if self._checked.get(trusted.program) is needed:
+        if self._checked.get(trusted.program, 0) >= (total := sum(needed.values())):
             return False
         free = {name: {device.id: 0.0} for name, device in plan.placement.items()}
         problem = skeleton(trusted.specialised, list(devices_of(plan)), free)
         if overflows(with_rooms(problem, needed), plan.subgraphs):
             return True
-        self._checked[trusted.program] = needed
+        self._checked[trusted.program] = total
         return False

@@ -171,8 +171,12 @@ class TrustedPlan:
 
     def inputs(self, given: Sequence[Any]) -> Sequence[Any]:
         """Those of the model's inputs that the program still needs."""
+        return given if (positions := self._positions) is None else [given[at] for at in positions]
+
+    @cached_property
+    def _positions(self) -> list[int] | None:
         names, needed = self.specialised.source.inputs, self.program.model.inputs
-        return given if needed == names else [given[names.index(name)] for name in needed]
+        return None if needed == names else [names.index(name) for name in needed]
 
 
 @dataclass(frozen=True)

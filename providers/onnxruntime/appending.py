@@ -77,7 +77,7 @@ class _Appending(HostExecutable):
         return [results[at] for at in self._order]
 
     def _compute(self, given: dict[str, Any], presents: list[GrowingArray]) -> list[Any]:
-        """Binding 60 caches takes 0.3 ms, so a stream's binding is kept with its first cache."""
+        """Binding each cache would take longer than all else here, so the first one keeps the binding."""
         kept = presents[0].views.get(_Appending)
         if kept is None:
             kept = presents[0].views[_Appending] = weakref.WeakKeyDictionary()

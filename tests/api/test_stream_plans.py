@@ -7,6 +7,7 @@ import pytest
 
 import trivium
 from tests.decoders import assert_follows, decoder, looped, steps
+from tests.inspecting import settle
 from trivium.profiles.estimate import default_profile
 from trivium.profiles.machine import Machine
 from trivium.profiles.profile import Profile
@@ -71,6 +72,19 @@ def test_openvinos_npu_reads_chunks():
         ((1, 1), 2),
     ]
     assert graph.statistics().devices["openvino:npu"].share > 0.9
+
+
+def test_live_checks_pass_on_chunks(made_up, monkeypatch):
+    monkeypatch.setenv("TRIVIUM_DISABLE", "isolation")
+    monkeypatch.setattr(policy, "CHECKING_SHARE", 1e6)
+    monkeypatch.setattr(policy, "LOOKING_SHARE", 1e6)
+    _, model = made_up("npu", "npu"), decoder("group_query")
+    graph, feeds = trivium.compile(model, devices=["npu:0"]), list(steps(model, [5, 1, 1, 9, 1, 1]))
+    stream = graph.stream()
+    for feed, logits in zip(feeds, looped(model, feeds)[0], strict=True):
+        assert error(stream.run(feed)["logits"], logits) <= 1e-4
+        settle()
+    assert graph.statistics().checks > 1 and graph.statistics().failed_checks == 0
 
 
 def test_a_chunk_that_fails_leaves_the_state_as_it_was(made_up):
