@@ -111,16 +111,19 @@ def test_a_profile_gives_long_prompts_to_the_npu_in_chunks_and_the_rest_to_the_g
     assert graph.statistics().requests == len(feeds) + 1
 
 
-@pytest.mark.parametrize(("bandwidth", "place"), [(1e12, "gpu"), (2e6, "cpu")])
-def test_a_profiles_first_prompt_pays_for_moving_the_cache_to_the_tokens(made_up, tmp_path, bandwidth, place):
-    """The slow link is quick enough for the logits, and too slow for the cache."""
+@pytest.mark.parametrize(("bandwidth", "attentions"), [(1e12, 2), (2e6, 0)])
+def test_a_profiles_prompts_pay_for_moving_the_cache_to_the_tokens(made_up, tmp_path, bandwidth, attentions):
+    """The slow link is quick enough for the logits, and too slow for the cache.
+
+    The second prompt has the plan for open shapes, which is made before any token comes.
+    """
     made_up("card", shapes="open")
     ids, model = ["onnxruntime:cpu", "card:0"], decoder("group_query", head=128)
     profile = profile_file(tmp_path, ids, {"cpu": (1e9, 1e-6), "gpu": (1e13, 0.05)}, bandwidth)
     graph = trivium.compile(model, devices=ids, profile=profile)
-    feeds, stream = list(steps(model, [200, 1])), graph.stream()
+    feeds, stream = list(steps(model, [200, 190, 1])), graph.stream()
     places = [stream.run(feed) and attentions_on_gpu(graph) for feed in feeds]
-    assert places == [2 * (place == "gpu"), 0]
+    assert places[1:] == [attentions, 0]
 
 
 def attentions_on_gpu(graph):
