@@ -73,7 +73,7 @@ class Shader:
         self.name = name
         self._float16, self._subgroups = float16, subgroups
         self._workgroup_bytes = 0
-        self._sizes: dict[float, str] = {}
+        self._sizes: dict[tuple[float, str], str] = {}
         self._lines: list[str] = []
         self._declarations: list[str] = []
         self._known: ChainMap[Any, str] = ChainMap()
@@ -109,8 +109,9 @@ class Shader:
         """A `u32` for a size, open or not. A negative one wraps around."""
         return self._uniform(size) if is_open(size) else f"{size % 2**32}u"
 
-    def _uniform(self, number: float) -> str:
-        return self._sizes.setdefault(number, f"size{len(self._sizes)}")
+    def _uniform(self, number: float, role: str = "size") -> str:
+        """Roles are kept apart, so that the text does not depend on which numbers happen to be equal."""
+        return self._sizes.setdefault((number, role), f"size{len(self._sizes)}")
 
     def leave_unless(self, condition: Value) -> None:
         if condition.operator != "constant":
@@ -253,6 +254,8 @@ class Shader:
         # Negative indices wrap around, which leaves sums right and makes `within` one comparison.
         if node.operator == "sum" and not node.arguments:
             return self.number(node.offset)
+        if is_open(node.offset):
+            return f"({self.text(node - node.offset)} + {self._uniform(node.offset, 'offset')})"
         if not same(node.offset, 0):
             return f"({self.text(node - node.offset)} {' '.join(self._signed(node.offset))})"
         first = self.text(node.arguments[0])
@@ -379,7 +382,7 @@ class Shader:
             text,
             tuple(self._bindings),
             self._grid,
-            sizes=tuple(self._sizes),
+            sizes=tuple(number for number, _ in self._sizes),
             workgroup_bytes=self._workgroup_bytes,
             work=self._statements * self._size * math.prod(self._grid),
         )

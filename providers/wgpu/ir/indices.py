@@ -177,7 +177,7 @@ def variable(extent: int) -> Index:
     """A new variable that runs over `range(extent)`. With one value it is the constant 0."""
     if at_most(extent, 1):
         return index(0)
-    node = Index()
+    node: Any = Index()
     node.operator, node.arguments, node.detail, node.serial = "variable", (), None, next(serials)
     node.low, node.high, node.variables = 0, whole(extent) - 1, frozenset((node,))
     return node

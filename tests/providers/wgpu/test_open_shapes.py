@@ -162,3 +162,16 @@ def test_layers_that_differ_only_in_scalar_weights_share_a_pipeline(gpu):
     np.testing.assert_allclose(execute(executable, model, {"x": x}, gpu)[0], wanted, atol=1e-5)
     _, *layers = executable.sized((x.shape,)).loaded.kernels
     assert len(layers) == 3 and len({kernel.text for kernel in layers}) == 1
+
+
+def test_a_kernels_text_does_not_depend_on_how_its_sizes_came_about(gpu):
+    """So a region that is verified alone finds its pipelines compiled."""
+    texts = set()
+    for stride in (1, 2):
+        builder = ModelBuilder()
+        x = builder.input("x", ["batch", 8, "height", "width"])
+        pooled = builder.add("MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4, strides=[stride] * 2)
+        model = fold(builder.build(builder.add("Conv", pooled, normal(8, 8, 3, 3), pads=[1] * 4)))
+        executable = PROVIDER.compile(gpu, model, Settings(options=(("family", "software"),)), Effort())
+        texts.add(executable.sized(((2, 8, 48 * stride, 48 * stride),)).loaded.kernels[-1].text)
+    assert len(texts) == 1
