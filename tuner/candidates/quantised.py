@@ -72,6 +72,7 @@ class Quantised:
                 yield Step(activity, search.compile_seconds(base.specialised, [device]))
                 program = search.compiler.program(base.specialised, alone.plan)
                 share = search.verifier.share(base.specialised, program)
+                del program  # Or else the next region's would hold the weights beside it.
                 shares[region] = math.sqrt(max(0.0, share**2 - taken**2))
         chosen: list[tuple[str, ...]] = []
         for region in sorted(shares, key=lambda each: shares[each] ** 2 / sum(costs[name] for name in each)):
