@@ -76,6 +76,8 @@ MARGINAL_GAIN = 0.2
 """A plan beyond `SAFE_ERROR` must save this much. OpenVINO on Whisper triples its error on some inputs."""
 MOST_FINALISTS = 5
 """Each finalist holds the weights."""
+MOST_FINALISTS_FOR_GOAL = 2
+"""Under an accuracy goal the samples and the calibration need the room, and the plans differ far more."""
 IN_REACH = 1.25
 """A candidate that takes this many times the fastest one's time leaves before the final."""
 FAR_BEHIND = 4.0

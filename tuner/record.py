@@ -111,3 +111,7 @@ def digest(feeds: Sequence[Feed]) -> str:
 
     add([value for feed in feeds for value in feed.values()])
     return hasher.hexdigest()
+
+
+def count_different(feeds: Sequence[Feed]) -> int:
+    return len({digest([feed]) for feed in feeds})

@@ -192,7 +192,8 @@ class Search:
         weights = candidate.specialised.model.weight_bytes
         room = free_memory() // max(1, 8 * weights) if len(contenders) > 2 else 2
         seconds = {each: each.seconds for each in contenders}
-        kept = acceptance.shortlist(scores, seconds, best, min(policy.MOST_FINALISTS, max(2, room)))
+        most = policy.MOST_FINALISTS if self.verifier.panel is None else policy.MOST_FINALISTS_FOR_GOAL
+        kept = acceptance.shortlist(scores, seconds, best, min(most, max(2, room)))
         self._crown(best, contenders)
         self.finalists = list(dict.fromkeys([best, *kept]))
 

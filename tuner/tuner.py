@@ -70,7 +70,7 @@ class Tuner(Specialiser):
 
     def check_samples(self, samples: Sequence[Feed]) -> None:
         """An accuracy goal needs real samples, unless a plan for it is at hand."""
-        options, count = self.constraints.options, len({record.digest([feed]) for feed in samples})
+        options, count = self.constraints.options, record.count_different(samples)
         if options.accuracy is None or options.profile or count >= policy.LEAST_SAMPLES:
             return
         if options.plan is not None:

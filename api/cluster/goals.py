@@ -19,7 +19,7 @@ _MARGIN, _LEAST_TIGHTENING, _MOST_TIGHTENING = 1.2, 1.5, 4.0
 
 
 def check_samples(samples: Sequence[Feed]) -> None:
-    if (count := _count_different(samples)) < policy.LEAST_SAMPLES:
+    if (count := record.count_different(samples)) < policy.LEAST_SAMPLES:
         raise DataError(
             f"accuracy with stages needs at least {policy.LEAST_SAMPLES} different real samples, and better "
             f"64, to calibrate and judge on; it has {count}. Pass samples=."
@@ -45,7 +45,7 @@ def first_goals(
             if name not in exact and (metrics := own.get(name) or noise.metrics_for(name, model))
         }
         samples = [{name: feed[name] for name in stage.inputs} for feed in known]
-        is_possible = spec and _count_different(samples) >= policy.LEAST_SAMPLES
+        is_possible = spec and record.count_different(samples) >= policy.LEAST_SAMPLES
         goals.append(AccuracyGoal(spec).scaled(1 / math.sqrt(len(stages))) if is_possible else None)
     return goals
 
@@ -66,7 +66,3 @@ def judge(
             return Difference(miss=miss)
     score = goal.score(seen, expected)
     return Difference(score=score, miss="" if score is None or score.is_met else f"it has {score}")
-
-
-def _count_different(samples: Sequence[Feed]) -> int:
-    return len({record.digest([feed]) for feed in samples})
