@@ -1,16 +1,12 @@
 """Where a stream's steps go: an NPU's chunks, the cost of moving the cache, and the memory that it takes."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
 import trivium
 from tests.decoders import assert_follows, decoder, looped, steps
 from tests.inspecting import settle
-from trivium.profiles.estimate import default_profile
-from trivium.profiles.machine import Machine
-from trivium.profiles.profile import Profile
+from tests.speeds import profile_file
 from trivium.tuner import policy
 from trivium.tuner.verify.accuracy import error
 
@@ -20,20 +16,6 @@ CHUNK = policy.PROMPT_CHUNK
 @pytest.fixture(autouse=True)
 def _in_process(monkeypatch):
     monkeypatch.setenv("TRIVIUM_DISABLE", "isolation,checks")
-
-
-def profile_file(folder, ids, speeds, bandwidth=1e12):
-    """`speeds` has the rate and the launch time of each kind of device."""
-    profiles = []
-    for device in trivium.create_context(devices=ids).devices:
-        usual, (rate, launch) = default_profile(device), speeds[device.kind]
-        copy = usual.upload and dataclasses.replace(usual.upload, bandwidth=bandwidth, latency=0.0)
-        rates = dict.fromkeys(usual.throughput, rate)
-        profiles.append(
-            dataclasses.replace(usual, throughput=rates, launch=launch, upload=copy, download=copy)
-        )
-    Profile(Machine.current(), tuple(profiles), made_up=True).save(folder / "profile.json")
-    return folder / "profile.json"
 
 
 @pytest.mark.parametrize("last_position", [False, True])

@@ -1,6 +1,5 @@
 """Streams give the answers of a loop that feeds the state back, and leave that state on its device."""
 
-import dataclasses
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,9 +11,7 @@ import trivium
 from tests.decoders import HEAD, HEADS, KINDS, assert_follows, decoder, looped, steps
 from tests.graphs import expected, normal, parse
 from tests.inspecting import settle
-from trivium.profiles.estimate import default_profile
-from trivium.profiles.machine import Machine
-from trivium.profiles.profile import Profile
+from tests.speeds import profile_file
 from trivium.providers.refusal import RefusedValuesError
 from trivium.providers.wgpu.memory import WgpuMemory
 from trivium.tuner import policy
@@ -215,16 +212,8 @@ def test_tuning_gives_prompts_and_tokens_their_own_plans(made_up):
 def test_a_profile_can_send_prompts_to_the_npu_and_tokens_to_the_gpu(tmp_path):
     """The made-up NPU computes fastest and launches slowest, and the made-up CPU is slow at everything."""
     ids, model = ["onnxruntime:cpu", "wgpu:0", "openvino:npu"], decoder("concat", head=64)
-    speeds, profiles = {"cpu": (1e7, 1e-6), "gpu": (1e9, 1e-5), "npu": (1e13, 0.01)}, []
-    for device in trivium.create_context(emulate=True, devices=ids).devices:
-        usual, (rate, launch) = default_profile(device), speeds[device.kind]
-        profiles.append(
-            dataclasses.replace(usual, throughput=dict.fromkeys(usual.throughput, rate), launch=launch)
-        )
-    Profile(Machine.current(), tuple(profiles), made_up=True).save(tmp_path / "profile.json")
-    graph = trivium.compile(
-        model, emulate=True, devices=ids, profile=tmp_path / "profile.json", tolerance=1e-2
-    )
+    profile = profile_file(tmp_path, ids, {"cpu": (1e7, 1e-6), "gpu": (1e9, 1e-5), "npu": (1e13, 0.01)})
+    graph = trivium.compile(model, emulate=True, devices=ids, profile=profile, tolerance=1e-2)
     feeds, stream = list(steps(model, [128, 1, 1, 1])), graph.stream()
     places = [stream.run(feed) and graph.devices for feed in feeds]
     assert "npu" in places[0] and places[1:] == [["gpu"]] * 3
@@ -232,10 +221,20 @@ def test_a_profile_can_send_prompts_to_the_npu_and_tokens_to_the_gpu(tmp_path):
     assert_follows(stream, model, feeds, 1e-2)
 
 
-def test_a_gpu_with_room_for_half_of_the_layers_keeps_their_caches():
-    """Each layer has 1 MiB of weights, and half as much room for its caches."""
-    model = decoder("group_query", layers=4, head=128)
-    graph = trivium.compile(model, emulate=True, prefer="wgpu", memory_limit=3_200_000)
+@pytest.mark.parametrize("chosen_by", ["prefer", "profile"])
+def test_a_gpu_with_room_for_half_of_the_layers_keeps_their_caches(tmp_path, chosen_by):
+    """Each layer has 1 MiB of weights, and half as much room for its caches.
+
+    In the profile a launch costs about a layer on the CPU, so cutting each layer does not pay.
+    """
+    ids, model = ["onnxruntime:cpu", "wgpu:0"], decoder("group_query", layers=4, head=128)
+    ways = {
+        "prefer": "wgpu",
+        "profile": profile_file(tmp_path, ids, {"cpu": (1e7, 1e-6), "gpu": (1e11, 0.1)}),
+    }
+    graph = trivium.compile(
+        model, emulate=True, devices=ids, memory_limit=3_200_000, **{chosen_by: ways[chosen_by]}
+    )
     assert_follows(graph.stream(), model, list(steps(model, [5, 1, 1])))
     on_gpu = [name for name, kind in graph.device_for_operations.items() if kind == "gpu"]
     attentions = sum("mixed" in name for name in on_gpu)

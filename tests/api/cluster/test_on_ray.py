@@ -14,8 +14,9 @@ import psutil
 import pytest
 
 import trivium
-from tests.decoders import decoder, looped, steps
+from tests.decoders import assert_follows, decoder, looped, steps
 from tests.graphs import expected, normal, parse, perceptron
+from tests.speeds import profile_file
 from trivium import cluster as on_ray
 from trivium.cluster.runtime import private_settings
 from trivium.mobilenet import mobilenet_v2
@@ -387,6 +388,14 @@ def test_serve_merges_requests_and_the_serve_example_runs(nodes, monkeypatch):
     wanted = expected(mobilenet_v2(size=32, width=0.25), {"pixel_values": found["image"]})["logits"]
     assert error(found["logits"], wanted) <= 1e-4
     assert error(np.float32([found["served"]]), wanted) <= 1e-4
+
+
+def test_two_stages_keep_their_caches_on_the_gpu_that_a_profile_chooses(nodes, gpu, tmp_path):
+    ids, model = ["onnxruntime:cpu", "wgpu:0"], decoder("group_query", layers=4)
+    profile = profile_file(tmp_path, ids, {"cpu": (1e6, 1e-6), "gpu": (1e11, 1e-6)})
+    with trivium.distribute(model, stages=2, emulate=True, devices=ids, profile=profile) as graph:
+        assert_follows(graph.stream(), model, list(steps(model, [5, 1, 1])))
+        assert graph.explain().count("carried tensors stay in the memory of wgpu") == 2
 
 
 @pytest.mark.parametrize("layout", ["stages", "replicas"])
