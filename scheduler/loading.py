@@ -19,7 +19,7 @@ from trivium.scheduler.table import PlanTable
 from trivium.tuner import policy
 from trivium.tuner.budget import Budget, Step, Steps
 from trivium.tuner.footprint import check_capacity, why_not_unasked
-from trivium.tuner.reasons import Origin
+from trivium.tuner.reasons import Caution, Origin
 from trivium.tuner.report import TrustedPlan
 from trivium.tuner.samples import Feed, UnfitSamples, guess_shapes, made_up_feeds
 from trivium.tuner.workload import Workload
@@ -203,7 +203,18 @@ class Loader:
                     raise
                 logger.info("each new shape will be compiled as it comes: %s", error)
                 self.general = General.IMPOSSIBLE
+                self._warn_of_steps(error)
         return self._table.general
+
+    def _warn_of_steps(self, error: UnsupportedError) -> None:
+        """A cache gives every step new shapes. Devices that need static ones have chunks and buckets."""
+        phase, devices = self._constraints.phase, self._constraints.inventory.allowed
+        if phase is not None and phase.rooms and all(device.takes_open_shapes for device in devices):
+            self._table.ledger.warn(
+                Caution.STEPS_COMPILE,
+                "Trivium has no plan that keeps this stream's caches on a device, so each step needs a "
+                f"compile of its own. Allow more memory or another device. The cause: {error}",
+            )
 
     def _plan(self, workload: Workload, budget: Budget | None) -> TrustedPlan:
         return self._tuner.first_plan(workload) if budget is None else self._tuner.plan(workload, budget)

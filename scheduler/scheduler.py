@@ -207,8 +207,9 @@ class Scheduler:
         """The plan of the latest request or, beside any buckets, the one for whatever they leave."""
         if self._stepped is not None and self._stepped.tuner.general is not self.tuner.general:
             raise DataError(
-                "the latest plan is for a stream's own form of the model, which the cache keeps but a plan "
-                "file cannot. Call graph.run once, and save that plan."
+                "the latest plan is for a stream's own form of the model, as last_position= or memory_limit= "
+                "makes. The cache keeps it, but a plan file cannot. Leave that option out, or call graph.run "
+                "once and save that plan."
             )
         if self._stepped is not None:
             return self._stepped.saved_plan()

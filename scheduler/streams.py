@@ -59,7 +59,8 @@ class Phases(Generic[Scheduler]):
         # A saved plan names the model's operations, so those must stay as they are.
         if tuner.constraints.options.plan is None:
             self.model, renamed = stepping.applied(source)
-            if tuner.constraints.inventory.options.memory_limit is not None:
+            inventory = tuner.constraints.inventory
+            if inventory.options.memory_limit is not None and any(d.kind != "cpu" for d in inventory.allowed):
                 self.model = with_own_lengths(self.model)
         else:
             self.model, renamed = dataclasses.replace(source, carried=stepping.carried), {}

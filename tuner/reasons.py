@@ -32,6 +32,7 @@ class Caution(StrEnum):
     AMPLIFIES = auto()
     COARSE_STEP = auto()
     EXACTNESS_COSTS = auto()
+    STEPS_COMPILE = auto()
     WRONG_ANSWER = auto()
 
 

@@ -155,3 +155,22 @@ def test_a_step_that_no_memory_can_hold_is_refused_and_the_stream_goes_on(made_u
         stream.run(long)
     for feed, logits in zip(feeds[2:], looped(model, feeds)[0][2:], strict=True):
         assert error(stream.run(feed)["logits"], logits) <= 1e-4
+
+
+@pytest.mark.parametrize("kind", ["concat", "attention"])
+def test_a_stream_with_no_room_for_its_caches_is_right_and_says_why_it_is_slow(made_up, kind):
+    made_up("card", shapes="open")
+    model = decoder(kind, layers=4, head=64)
+    stream = trivium.compile(model, devices=["card:0"], memory_limit=2_000_000, budget=0).stream()
+    with pytest.warns(RuntimeWarning, match="each step needs a compile.*no memory") as warned:
+        assert_follows(stream, model, list(steps(model, [3, 1, 1])))
+    assert len(warned) == 1
+
+
+def test_a_memory_limit_with_no_accelerator_leaves_the_plan_fit_to_save(tmp_path):
+    model = decoder("group_query", shared=True)
+    feeds, options = list(steps(model, [3, 1])), {"devices": ["onnxruntime:cpu"], "memory_limit": 1.0}
+    graph = trivium.compile(model, budget=0, **options)
+    assert_follows(graph.stream(), model, feeds)
+    graph.save_plan(tmp_path / "plan.json")
+    assert_follows(trivium.compile(model, plan=tmp_path / "plan.json", **options).stream(), model, feeds)
