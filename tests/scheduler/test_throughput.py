@@ -27,7 +27,7 @@ REQUESTS = [{"x": normal(128, 256, seed=seed)} for seed in range(3)]
 def brisk(monkeypatch):
     monkeypatch.setenv("TRIVIUM_DISABLE", "isolation")
     monkeypatch.setattr(policy, "THROUGHPUT_TURN_SECONDS", 0.01)
-    monkeypatch.setattr(policy, "FINAL_ROUNDS", 3)
+    monkeypatch.setattr(policy, "FINAL_ROUNDS", 15)
 
 
 @pytest.fixture
