@@ -57,6 +57,9 @@ def measure(report, entry, rounds, bf16):
         f"{name}: latency / faster engine's", harness.ratio(ours, times[faster]), at_most=1.05, note=note
     )
     report.add(f"{name}: error on fresh inputs", fresh_error(graph, reference, entry), unit="", at_most=1e-4)
+    served = graph.statistics()
+    checking, note = 100 * served.check_seconds / served.seconds, f"{served.checks} in {served.seconds:.0f} s"
+    report.add(f"{name}: live checks / requests", checking, unit="%", at_most=3, note=note)
     shares = {
         "onnxruntime": harness.ratio(times["onnxruntime"], ours),
         "faster": harness.ratio(times[faster], ours),
