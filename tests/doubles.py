@@ -47,6 +47,7 @@ class MadeUp(Provider, Memory):
         """The relative error of an operation at any precision but those in `exact_at`."""
         self.exact_at = ("f32",)
         self.seconds = lambda operation, precision: 0.0
+        self.launch_seconds = 0.0
         self.lost = False
         self.uploads, self.downloads, self.launches, self.compiles = 0, 0, 0, 0
 
@@ -125,7 +126,8 @@ class _Launch(Launch):
         executable, provider = self.executable, self.executable.provider
         provider.check()
         provider.launches += 1
-        if seconds := sum(provider.seconds(op, executable.precision) for op in executable.model.operations):
+        work = sum(provider.seconds(op, executable.precision) for op in executable.model.operations)
+        if seconds := provider.launch_seconds + work:
             time.sleep(max(seconds, 0))
         for cell, array in zip(self.outputs, executable.compute([c.array for c in self.inputs]), strict=True):
             cell.array = array

@@ -197,7 +197,8 @@ def test_an_isolated_gpu_keeps_the_cache_too(monkeypatch):
 
 def test_tuning_gives_prompts_and_tokens_their_own_plans(made_up):
     provider, model = made_up(shapes="open"), decoder("concat", head=128)
-    provider.seconds = lambda operation, precision: 1e-3 * (operation.name == "head")
+    # This is longer than a token takes on a slow CPU, and shorter than the prompt takes on a fast one.
+    provider.launch_seconds = 6e-3
     graph, feeds = trivium.compile(model, devices=["onnxruntime", "madeup"]), list(steps(model, [1500, 1, 1]))
     stream = graph.stream()
     stream.run(feeds[0]), stream.run(feeds[1])
