@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trivium.graph.errors import UnsupportedError
 from trivium.graph.model import Model, Operation, ValueType
@@ -11,7 +11,7 @@ from trivium.graph.symbolic.expressions import Inexpressible
 from trivium.providers.wgpu import custom, operators
 from trivium.providers.wgpu.capabilities import Capabilities
 from trivium.providers.wgpu.fusion import fuse
-from trivium.providers.wgpu.generation import Generator
+from trivium.providers.wgpu.generation import Generator, Pattern
 from trivium.providers.wgpu.ir.caches import Past, Present
 from trivium.providers.wgpu.ir.indices import ravel
 from trivium.providers.wgpu.ir.node import UINT32, Refusal, building
@@ -29,6 +29,7 @@ from trivium.providers.wgpu.ir.tensor import (
 )
 from trivium.providers.wgpu.kernels import attention
 from trivium.providers.wgpu.kernels.elements import Elements
+from trivium.providers.wgpu.kernels.variants import Variant
 from trivium.providers.wgpu.operators.call import NEEDS_FIXED_SIZES, Target
 from trivium.providers.wgpu.values import Values
 
@@ -119,9 +120,7 @@ def _refusal(operation: Operation, values: Values, capabilities: Capabilities) -
         outputs = _distinct([tensors[name] for name in operation.writes if name in tensors])
         generator = Generator(fuse((*outputs, *_flags(target)), capabilities.bindings), capabilities)
         for pattern in generator.patterns:
-            # If the general kernel fits the limits then some variant does, and it is the quickest to write.
-            if attention.find(pattern.stage) is None:
-                pattern.variants = [Elements()]
+            pattern.variants = _quickest_to_write(pattern)
         generator.kernels()
     except (Refusal, UnsupportedError) as refusal:
         return str(refusal)
@@ -130,6 +129,16 @@ def _refusal(operation: Operation, values: Values, capabilities: Capabilities) -
     except OverflowError as error:
         return f"a number is too large for a shader: {error}"
     return None
+
+
+def _quickest_to_write(pattern: Pattern) -> list[Variant]:
+    """If one of these fits the device's limits, then so does one of the pattern's own variants."""
+    if attention.find(pattern.stage) is None:
+        return [Elements()]
+    return [
+        replace(each, queries=1, keys=1) if isinstance(each, attention.StreamedAttention) else each
+        for each in pattern.variants
+    ]
 
 
 def _signature(operation: Operation, values: Values) -> Hashable:
