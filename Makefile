@@ -14,7 +14,7 @@ export PYRIGHT_PYTHON_IGNORE_WARNINGS := 1
 # The install skips compiling, so modules must keep their bytecode once they have been imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format bench drivers clean
+.PHONY: demo test pytest lint format bench drivers clean
 .DELETE_ON_ERROR:
 
 # The editable install is a tree of links under build/, one a file. It is therefore made again whenever
@@ -31,8 +31,13 @@ FIND_DRIVER := for driver in "$(LAVAPIPE)"/share/vulkan/icd.d/lvp_icd.*.json; do
 demo: $(INSTALLED)
 	$(BIN)/trivium demo
 
-test: lint drivers
-	@$(FIND_DRIVER); $(BIN)/pytest --numprocesses 2 --dist loadfile $(TESTS)
+# Installing and type checking use one core each, so other work runs beside them.
+test:
+	@$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+# Files start in the order of their names. The default order leaves the slowest to the end, on one core.
+pytest: $(INSTALLED_DEV) drivers
+	@$(FIND_DRIVER); $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(TESTS)
 
 lint: $(INSTALLED_DEV)
 	$(BIN)/ruff check .
