@@ -63,6 +63,9 @@ def session_options(device: Device, settings: Settings) -> Any:
     levels = onnxruntime.GraphOptimizationLevel
     level = LEVELS[choices.get("optimization", "all")]
     options.graph_optimization_level = getattr(levels, level, levels.ORT_ENABLE_ALL)
+    if level == LEVELS["none"]:
+        # This is the written order. The default one puts side branches off, and holds their inputs meanwhile.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     options.enable_cpu_mem_arena = choices.get("arena") != "off"
     options.enable_mem_pattern = choices.get("pattern") != "off"
     if settings.threads is not None:

@@ -46,7 +46,8 @@ class Reference:
     ) -> None:
         """`options` are for the reference device alone."""
         self._inventory, self._compiler, self._settings = inventory, compiler, settings
-        self._own_settings = dataclasses.replace(settings, options=options)
+        # A memory pattern would be a second allocation, beside that of the first run.
+        self._own_settings = dataclasses.replace(settings, options=(*options, ("pattern", "off")))
         self.unchecked: set[str] = set()
         """Operations that neither the reference nor the last resort runs, so nothing can check them."""
 
