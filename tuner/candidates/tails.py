@@ -18,7 +18,9 @@ from trivium.tuner.verify.accuracy import describe
 
 def accurate_tails(search: Search) -> Proposals:
     tolerance = search.goal.tolerance
-    for whole in [] if search.goal.exact else within_reach(search, policy.TAIL_REACH):
+    # Under an accuracy goal, an engine that is near the tolerance may take the whole model.
+    is_needless = search.goal.exact or search.verifier.panel is not None
+    for whole in [] if is_needless else within_reach(search, policy.TAIL_REACH):
         device = main_subgraph(whole.plan).device
         near = policy.SAFE_ERROR * tolerance < whole.error < policy.ROUNDING * tolerance
         others = (each for each in search.finalists if not each.is_in_use and device not in each.devices)
