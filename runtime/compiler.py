@@ -101,7 +101,7 @@ class Compiler:
                 from trivium.graph.quantisation.rewrite import quantised
 
                 form = {"saturates": _saturates(device), "rounds_results": device.kind == "npu"}
-                piece = quantised(piece, settings.quantisation, **form)
+                piece = quantised(piece, settings.quantisation, signed=_gains_from_signs(device), **form)
                 settings = dataclasses.replace(settings, quantisation=None)
             _dump(piece, device)
             forks.claim(device)
@@ -159,6 +159,14 @@ def _key(piece: Model, subgraph: Subgraph) -> str:
         return fingerprint(piece)
     described = msgspec.json.encode((recipe, _saturates(subgraph.device)))
     return f"{fingerprint(piece)} {xxhash.xxh3_128_hexdigest(described)}"
+
+
+def _gains_from_signs(device: Device) -> bool:
+    """OpenVINO multiplies two computed values as integers only if they are signed.
+
+    onnxruntime fails to move signed values past a Reshape, and without VNNI their products would saturate.
+    """
+    return device.provider == "openvino" and device.kind != "npu" and not _saturates(device)
 
 
 def _saturates(device: Device) -> bool:

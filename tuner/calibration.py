@@ -10,15 +10,18 @@ import numpy as np
 
 from trivium.graph.builder import ModelBuilder
 from trivium.graph.model import Model
-from trivium.graph.quantisation.layers import Linear, linears, packed
+from trivium.graph.quantisation.layers import Linear, is_summand, linears, packed, queries_and_keys
 from trivium.graph.quantisation.recipe import Layer, Quantisation, Rounded, Rounding
 from trivium.tuner.samples import Feed
 from trivium.tuner.verify.reference import Reference
 
 _REDUCTIONS = ("ReduceMin", "ReduceMax", "ReduceMean")
 
-_Channels = tuple[str, bool]
-"""A value, and whether its channels are its second axis, as for a convolution, or its last."""
+_Channels = tuple[str, bool | None]
+"""A value, and whether its channels are its second axis, as for a convolution, or its last.
+
+With None, the whole value is one channel.
+"""
 
 
 @dataclass(frozen=True)
@@ -29,25 +32,34 @@ class _Observed:
     highs: np.ndarray
     means: np.ndarray
 
+    @property
+    def shows_range(self) -> bool:
+        return bool(np.isfinite(self.means).all() and (self.lows.any() or self.highs.any()))
+
 
 class Calibration:
     """How each layer of one model would be computed in int8."""
 
     def __init__(self, model: Model, reference: Reference, feeds: Sequence[Feed]) -> None:
-        readers: dict[_Channels, list[Linear]] = defaultdict(list)
+        readers: dict[tuple[str, bool], list[Linear]] = defaultdict(list)
         for layer in linears(model):
             readers[layer.input, layer.is_convolution].append(layer)
         results = [(x.operation.outputs[0], x.is_convolution) for each in readers.values() for x in each]
-        observed = _observe(model, list(dict.fromkeys([*readers, *results])), reference, feeds)
+        factors = [(name, None) for name in queries_and_keys(model)]
+        observed = _observe(model, list(dict.fromkeys([*readers, *results, *factors])), reference, feeds)
+        self.meetings = [
+            Rounded(name, _symmetric(seen))
+            for name, kind in factors
+            if (seen := observed[name, kind]).shows_range
+        ]
+        """The values that meet another computed value: in a residual sum, or as queries and keys."""
         self._layers: dict[str, Layer] = {}
         self._values: dict[str, list[Rounded]] = {}
         for (name, is_spatial), layers in readers.items():
             seen = observed[name, is_spatial]
             outputs = [observed[each.operation.outputs[0], is_spatial] for each in layers]
-            if not all(
-                np.isfinite(x.means).all() and (x.lows.any() or x.highs.any()) for x in (seen, *outputs)
-            ):
-                continue  # The samples say nothing of its range.
+            if not all(each.shows_range for each in (seen, *outputs)):
+                continue
             if not is_spatial:
                 self._layers.update((each.operation, each) for each in _products(layers, seen, outputs))
                 continue
@@ -58,12 +70,15 @@ class Calibration:
                 result = _rounding(output.lows, output.highs)
                 self._layers[operation] = Layer(operation, mean=packed(seen.means.mean(0)), result=result)
                 self._values[operation] = [Rounded(each, rounding) for each in names]
+                if is_summand(model, written := model.by_name[operation].outputs[0]):
+                    self.meetings.append(Rounded(written, result))
         self.operations = [name for name in model.by_name if name in self._layers]
         """Those that it can quantise, in running order."""
 
-    def recipe(self, operations: Collection[str]) -> Quantisation:
+    def recipe(self, operations: Collection[str], meetings: Sequence[Rounded] = ()) -> Quantisation:
         chosen = [name for name in self.operations if name in operations]
-        values = {each.value: each for name in chosen for each in self._values.get(name, ())}
+        read = [each for name in chosen for each in self._values.get(name, ())]
+        values = {each.value: each for each in (*meetings, *read)}
         return Quantisation(tuple(self._layers[name] for name in chosen), tuple(values.values()))
 
 
@@ -81,15 +96,15 @@ def _observing(model: Model, watched: Sequence[_Channels]) -> Model:
     builder, outputs = ModelBuilder(model), dict[_Channels, list[str]]()
 
     def observe(name: str) -> None:
-        for is_spatial in (each for each in (False, True) if (name, each) in watched):
-            # Before opset 11, an axis cannot be counted from the end.
-            last = len(model.types[name].shape or ()) - 1
-            rows = (
-                builder.add("Reshape", name, [0, 0, -1])
-                if is_spatial
-                else builder.add("Flatten", name, axis=last)
-            )
-            axes = [0, 2] if is_spatial else [0]
+        for is_spatial in (each for each in (False, True, None) if (name, each) in watched):
+            if is_spatial is None:
+                rows, axes = builder.add("Reshape", name, [1, 1, -1]), [0, 2]
+            elif is_spatial:
+                rows, axes = builder.add("Reshape", name, [0, 0, -1]), [0, 2]
+            else:
+                # Before opset 11, an axis cannot be counted from the end.
+                last = len(model.types[name].shape or ()) - 1
+                rows, axes = builder.add("Flatten", name, axis=last), [0]
             outputs[name, is_spatial] = [
                 builder.add(kind, rows, axes, keepdims=0)
                 if model.opsets[""] >= 18
@@ -111,6 +126,12 @@ def _rounding(lows: np.ndarray, highs: np.ndarray) -> Rounding:
     low, high = float(lows.min(1).clip(None, 0).mean()), float(highs.max(1).clip(0).mean())
     scale = max((high - low) / 255, 1e-12)
     return Rounding(float(np.float32(scale)), round(-low / scale))
+
+
+def _symmetric(seen: _Observed) -> Rounding:
+    """With zero in the middle, which an engine needs to multiply two computed values as integers."""
+    reach = float(np.maximum(seen.highs, -seen.lows).max(1).mean())
+    return Rounding(float(np.float32(max(reach / 127, 1e-12))), 128, signed=True)
 
 
 def _products(layers: Sequence[Linear], seen: _Observed, outputs: Sequence[_Observed]) -> list[Layer]:

@@ -9,6 +9,8 @@ import numpy as np
 
 from trivium.graph.model import Model, Operation
 
+_MOST_STEPS_TO_SOFTMAX = 3
+
 
 @dataclass(frozen=True)
 class Linear:
@@ -61,6 +63,40 @@ def linear(model: Model, operation: Operation) -> Linear | None:
 
 def linears(model: Model) -> list[Linear]:
     return [each for operation in model.operations if (each := linear(model, operation))]
+
+
+def queries_and_keys(model: Model) -> list[str]:
+    """The float32 factors of attention's scores, before they are split into heads and scaled.
+
+    Rounded there, they leave their layers in 8 bits, and are moved in 8 bits.
+    """
+    found = []
+    for softmax in (each for each in model.operations if each.op_type == "Softmax"):
+        writers = [softmax]
+        for _ in range(_MOST_STEPS_TO_SOFTMAX + 1):
+            writers = [model.producers[n] for each in writers for n in each.inputs if n in model.producers]
+            found += [each for each in writers if each.op_type == "MatMul" and _are_computed(model, each)]
+            writers = [each for each in writers if each.op_type in ("Add", "Div", "Mul", "Where")]
+    return list(dict.fromkeys(_before_moves(model, name) for each in found for name in each.inputs))
+
+
+def _before_moves(model: Model, name: str) -> str:
+    while (writer := model.producers.get(name)) and len(model.readers[name]) == 1:
+        factor = model.constants.get(writer.inputs[1]) if writer.op_type in ("Div", "Mul") else None
+        if writer.op_type not in ("Reshape", "Transpose") and (factor is None or factor.size != 1):
+            break
+        name = writer.inputs[0]
+    return name
+
+
+def is_summand(model: Model, name: str) -> bool:
+    """Whether the value is only added to another computed one, as at the end of a residual block."""
+    readers = model.readers.get(name, ())
+    return len(readers) == 1 and readers[0].op_type == "Add" and _are_computed(model, readers[0])
+
+
+def _are_computed(model: Model, operation: Operation) -> bool:
+    return all(n not in model.constants and model.types[n].dtype == np.float32 for n in operation.inputs)
 
 
 def packed(channels: np.ndarray) -> str:

@@ -12,6 +12,8 @@ class Rounding(msgspec.Struct, frozen=True, omit_defaults=True):
 
     scale: Annotated[float, msgspec.Meta(ge=1e-36, le=1e36)]
     zero: Annotated[int, msgspec.Meta(ge=0, le=255)] = 0
+    signed: bool = False
+    """Whether the steps are best counted from -128. That changes no value, but may allow a faster kernel."""
 
 
 class Layer(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -23,23 +23,30 @@ _LARGEST_BIAS = 2**30
 
 
 def quantised(
-    model: Model, recipe: Quantisation, *, saturates: bool = False, rounds_results: bool = False
+    model: Model,
+    recipe: Quantisation,
+    *,
+    saturates: bool = False,
+    rounds_results: bool = False,
+    signed: bool = False,
 ) -> Model:
     """With the same inputs and outputs. What the recipe says of other subgraphs' operations is ignored.
 
     A CPU without VNNI `saturates` pairs of products at 16 bits, so weights that meet bytes get only 7.
-    An NPU `rounds_results` too.
+    An NPU `rounds_results` too. Without `signed`, all values are unsigned, whatever the recipe prefers.
     """
     if model.opsets.get("", 0) < _OPSET:
         model = upgraded(model, _OPSET)
     if model.opsets.get("", 0) < _OPSET:
         raise UnsupportedError(f"quantising needs opset {_OPSET}. Export the model with that or a later one.")
-    return _Writer(model, recipe, saturates, rounds_results).write()
+    return _Writer(model, recipe, saturates, rounds_results, signed).write()
 
 
 class _Writer:
-    def __init__(self, model: Model, recipe: Quantisation, saturates: bool, rounds_results: bool) -> None:
-        self._rounds_results = rounds_results
+    def __init__(
+        self, model: Model, recipe: Quantisation, saturates: bool, rounds_results: bool, signed: bool
+    ) -> None:
+        self._rounds_results, self._signed = rounds_results, signed
         self._model, self._builder, self._saturates = model, ModelBuilder(model), saturates
         self._layers = {layer.operation: layer for layer in recipe.layers}
         self._values = {each.value: each.rounding for each in recipe.values}
@@ -74,8 +81,10 @@ class _Writer:
 
     def _pair(self, name: str, rounding: Rounding, type: ValueType, output: str) -> str:
         builder = self._builder
-        steps = [np.array(rounding.scale, np.float32), np.array(rounding.zero, np.uint8)]
-        whole = self._add("QuantizeLinear", [name, *steps], ValueType(np.dtype(np.uint8), type.shape))
+        signed = rounding.signed and self._signed
+        zero = np.array(rounding.zero - 128, np.int8) if signed else np.array(rounding.zero, np.uint8)
+        steps = [np.array(rounding.scale, np.float32), zero]
+        whole = self._add("QuantizeLinear", [name, *steps], ValueType(zero.dtype, type.shape))
         inputs = (whole, *map(builder.constant, steps))
         builder.append(Operation(builder.fresh("dequantise"), "DequantizeLinear", inputs, (output,)), [type])
         return output

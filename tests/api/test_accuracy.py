@@ -43,6 +43,18 @@ CONVOLUTIONS = parse(
     w2=normal(10, 64, scale=0.2),
     last=normal(10),
 )
+ATTENTION = parse(
+    """g (float[64, 256] x) => (float[4, 64, 64] y) {
+        q = MatMul(x, wq)  q1 = Reshape(q, heads)  q2 = Transpose <perm = [1, 0, 2]> (q1)  q3 = Mul(q2, scale)
+        k = MatMul(x, wk)  k1 = Reshape(k, heads)  k2 = Transpose <perm = [1, 2, 0]> (k1)
+        v = MatMul(x, wv)  b = Add(v, bias)  v1 = Reshape(b, heads)  v2 = Transpose <perm = [1, 0, 2]> (v1)
+        s = MatMul(q3, k2)  s1 = Add(s, mask)  p = Softmax(s1)  y = MatMul(p, v2) }""",
+    bias=normal(WIDTH),
+    heads=np.array([64, 4, 64]),
+    scale=np.float32(1 / 8),
+    mask=np.triu(np.full((64, 64), -1e4, np.float32), 1),
+    **{f"w{name}": normal(WIDTH, WIDTH, seed=at, scale=1 / 16) for at, name in enumerate("qkv")},
+)
 
 
 def inputs(count, shape=(64, WIDTH), first=0):
@@ -80,6 +92,17 @@ def test_int8_wins_where_it_meets_the_goal_and_the_goal_holds_on_fresh_inputs(in
     text = " ".join(graph.explain().split())
     assert "accuracy cosine of 'y' 0.999" in text and "on 8 samples that did not calibrate it" in text
     assert "Speed against accuracy" in text and "chosen madeup:0 in int8 for 4 layers" in text
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "rounded"),
+    [(CONVOLUTIONS, (1, 3, 32, 32), {"x", "b", "c", "d"}), (ATTENTION, (64, WIDTH), {"q", "k"})],
+    ids=["residual", "attention"],
+)
+def test_values_that_meet_are_rounded_too_where_that_is_faster(integer_device, model, shape, rounded):
+    graph = trivium.compile(model, samples=inputs(8, shape), accuracy={"cosine": 0.99}, **integer_device)
+    assert {each.value for each in graph.plan.subgraphs[0].settings.quantisation.values} == rounded
+    assert cosine(graph, model, inputs(4, shape, first=50)) >= 0.99
 
 
 def test_a_sensitive_layer_stays_wide(integer_device):
@@ -133,7 +156,9 @@ def int8_plan(integer_device, tmp_path):
 
 @pytest.mark.parametrize("device", ["onnxruntime:cpu", "openvino:cpu", "wgpu:0", "onnxruntime:qnn"])
 @pytest.mark.parametrize(
-    ("model", "shape"), [(network(), (64, WIDTH)), (CONVOLUTIONS, (1, 3, 32, 32))], ids=["dense", "conv"]
+    ("model", "shape"),
+    [(ATTENTION, (64, WIDTH)), (CONVOLUTIONS, (1, 3, 32, 32))],
+    ids=["attention", "conv"],
 )
 def test_an_int8_plan_runs_within_its_goal_on_each_engine(request, int8_plan, gpu, device, model, shape):
     if device.endswith("qnn"):

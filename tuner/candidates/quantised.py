@@ -32,15 +32,24 @@ class Quantised:
         self._calibration: Calibration | None = None
 
     def whole(self, search: Search) -> Proposals:
-        """On each device, with the rest in 16 bits and, if that misses the goal, in 32."""
+        """On each device, with the rest in 16 bits and, if that misses the goal, in 32.
+
+        Where the goal is met, residual sums and attention's scores are then tried in int8 as well.
+        """
         for base, device in _starts(search):
-            operations = (yield from self._calibrate(search, base)).operations
-            for precision in (*_narrow(device), None) if operations else ():
-                candidate = self._candidate(search, base, device, precision, operations)
-                if candidate is not None:
-                    yield candidate
-                if candidate is None or candidate.trial.outcome is not Outcome.WRONG:
+            calibration = yield from self._calibrate(search, base)
+            for precision in (*_narrow(device), None) if calibration.operations else ():
+                candidate = self._candidate(search, base, device, precision, calibration.operations)
+                if candidate is None:
                     break
+                yield candidate
+                if candidate.trial.outcome is Outcome.WRONG:
+                    continue
+                if candidate.is_usable and calibration.meetings:
+                    recipe = calibration.recipe(set(calibration.operations), calibration.meetings)
+                    if further := _with_recipe(search, base, device, precision, recipe, " and between them"):
+                        yield further
+                break
 
     def in_part(self, search: Search) -> Proposals:
         """Where int8 throughout is the fastest plan of all, but misses the goal."""
@@ -138,11 +147,16 @@ def _narrow(device: Device) -> list[Precision]:
 
 
 def _with_recipe(
-    search: Search, base: Candidate, device: Device, precision: Precision | None, recipe: Quantisation
+    search: Search,
+    base: Candidate,
+    device: Device,
+    precision: Precision | None,
+    recipe: Quantisation,
+    remark: str = "",
 ) -> Candidate | None:
     """The device with all that it takes. Each of its subgraphs has its own part of the recipe."""
     settings = dataclasses.replace(search.costs.settings, precision=precision, quantisation=recipe)
-    label = f"{device.label} in {recipe}" + f", and {precision}" * bool(precision)
+    label = f"{device.label} in {recipe}{remark}" + f", and {precision}" * bool(precision)
     regions, model, groups = Regions(search, base, device, settings, label), base.specialised.model, []
     for owner, own, names in groups_of(regions.plan(regions.movable)):
         if own.quantisation is not None:
