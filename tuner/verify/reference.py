@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 import math
@@ -73,7 +74,9 @@ class Reference:
         for piece in pieces:
             program = self.program(piece)
             for known in values:
-                known.update(zip(piece.outputs, program.run([known[n] for n in piece.inputs]), strict=True))
+                # An engine's own array would keep all of that engine's working memory alive.
+                results = map(copy.copy, program.run([known[name] for name in piece.inputs]))
+                known.update(zip(piece.outputs, results, strict=True))
             del program
             if piece.weight_bytes > _HEAVY_BYTES:
                 return_memory(piece)
