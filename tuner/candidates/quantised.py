@@ -30,32 +30,34 @@ _FEW_ROWS = 8
 class Quantised:
     def __init__(self) -> None:
         self._calibration: Calibration | None = None
+        self._with_meetings: list[Candidate] = []
 
     def whole(self, search: Search) -> Proposals:
         """On each device, with the rest in 16 bits and, if that misses the goal, in 32.
 
-        Where the goal is met, residual sums and attention's scores are then tried in int8 as well.
+        Values that meet between the layers are rounded first, which is usually faster, and then left wide.
         """
         for base, device in _starts(search):
             calibration = yield from self._calibrate(search, base)
-            for precision in (*_narrow(device), None) if calibration.operations else ():
-                candidate = self._candidate(search, base, device, precision, calibration.operations)
-                if candidate is None:
-                    break
-                yield candidate
-                if candidate.trial.outcome is Outcome.WRONG:
-                    continue
-                if candidate.is_usable and calibration.meetings:
-                    recipe = calibration.recipe(set(calibration.operations), calibration.meetings)
+            operations = calibration.operations
+            for precision in (*_narrow(device), None) if operations else ():
+                if calibration.meetings:
+                    recipe = calibration.recipe(set(operations), calibration.meetings)
                     if further := _with_recipe(search, base, device, precision, recipe, " and between them"):
+                        self._with_meetings.append(further)
                         yield further
-                break
+                candidate = self._candidate(search, base, device, precision, operations)
+                if candidate is not None:
+                    yield candidate
+                if candidate is None or candidate.trial.outcome is not Outcome.WRONG:
+                    break
 
     def in_part(self, search: Search) -> Proposals:
         """Where int8 throughout is the fastest plan of all, but misses the goal."""
         missed = [
             (each, subgraph)
             for each in search.candidates
+            if each not in self._with_meetings
             for subgraph in each.plan.subgraphs
             if each.trial.outcome is Outcome.WRONG and subgraph.settings.quantisation and each.trial.measured
         ]
