@@ -68,6 +68,10 @@ class Budget:
         """Count time that an earlier process spent on the same search."""
         self.whole._start -= seconds
 
+    def extend(self, seconds: float) -> None:
+        for each in {self, self.whole}:
+            each.seconds += seconds
+
     def announce(self, activity: str) -> None:
         if activity != self._announced:
             logger.info("%.1f s: %s", self.spent, activity)

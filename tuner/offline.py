@@ -36,16 +36,15 @@ def profile_machine(inventory: Inventory, budget: Budget) -> Profile:
 def profile_model(tuner: Tuner, feeds: Sequence[Feed], machine: Profile, budget: Budget) -> ModelProfile:
     """Time and verify the model on every device, at the first feed's shapes.
 
-    An accuracy goal is judged on all feeds, so where their shapes differ, the profile is for any shapes.
+    The profile is for any shapes where tuning in place would leave them open: where they depend on data, or
+    where an accuracy goal is judged on feeds of several shapes.
     """
     tuner.check_samples(feeds)
     workload = Workload(feeds, True, chosen=True)
     specialised = tuner.specialise_for(workload)
-    if (
-        tuner.constraints.goal
-        and not all(map(specialised.takes, feeds))
-        and _may_stay_open(tuner.constraints)
-    ):
+    is_mixed = tuner.constraints.goal and not all(map(specialised.takes, feeds))
+    is_pointless = tuner.is_open and not tuner.is_worth_fixing(specialised)
+    if (is_mixed or is_pointless) and _may_stay_open(tuner.constraints):
         workload = dataclasses.replace(workload, fixed=False)
         specialised = tuner.specialise_for(workload)
     tuning = Tuning(tuner.constraints, workload, specialised, budget, thorough=True)

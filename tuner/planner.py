@@ -154,7 +154,9 @@ class Planner:
         if winner.accuracy and (goal is None or goal.spec != winner.accuracy):
             return None
         placed = {name: each.device for each in winner.regions for name in each.operations}
-        for form in (form for form in self.forms if form.model.by_name.keys() == placed.keys()):
+        # Where folding changes the answer, the winner ran the model as it came.
+        forms = (*self.forms, self.specialised.unfolded())
+        for form in (form for form in forms if form.model.by_name.keys() == placed.keys()):
             choices = self.support.choices(form).favoured
             if all(device in choices[name] for name, device in placed.items()):
                 groups = [(self.costs.devices[x.device], x.settings, x.operations) for x in winner.regions]

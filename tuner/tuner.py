@@ -12,7 +12,6 @@ import sys
 import weakref
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 from trivium.graph.errors import DataError, UnsupportedError
 from trivium.graph.model import Model
@@ -41,9 +40,6 @@ from trivium.tuner.verify import accuracy
 from trivium.tuner.verify.accuracy import tolerance_for
 from trivium.tuner.verify.verdict import Goal
 from trivium.tuner.workload import Constraints, Workload
-
-if TYPE_CHECKING:
-    pass
 
 logger = logging.getLogger(__name__)
 
@@ -194,10 +190,11 @@ class Tuner(Specialiser):
     # What can be told without a plan
 
     def gains_from_fixing(self, workload: Workload) -> bool:
-        """Not if it is tiny. Where shapes depend on data, only if an accelerator could take a part."""
         specialised = self.specialise_for(workload)
-        if self.constraints.gains_nothing(specialised):
-            return False
+        return not self.constraints.gains_nothing(specialised) and self.is_worth_fixing(specialised)
+
+    def is_worth_fixing(self, specialised: SpecialisedModel) -> bool:
+        """Where shapes depend on data, fixed inputs help only a device that takes no open shapes."""
         model = specialised.model
         static = all(model.types[name].is_static for name in model.producers)
         return static or any(not device.takes_open_shapes for device in self.constraints.inventory.allowed)

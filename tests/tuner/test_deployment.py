@@ -1,5 +1,6 @@
 """Plans that are cached, saved, edited by hand, or made from another machine's profile."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -13,9 +14,11 @@ from trivium.partitioner import plan_file
 from trivium.profiles.cache import Cache
 from trivium.profiles.estimate import default_profile
 from trivium.profiles.machine import Machine
-from trivium.profiles.profile import Profile
+from trivium.profiles.profile import Profile, RegionTiming
+from trivium.providers.interface import Settings
 from trivium.tuner import search
 from trivium.tuner.budget import Budget
+from trivium.tuner.candidates import splits
 from trivium.tuner.inventory import Inventory
 from trivium.tuner.offline import plan_from_profile, profile_model
 from trivium.tuner.options import CompileOptions, ContextOptions
@@ -41,6 +44,13 @@ def path(tmp_path):
 
 def shape_of(graph):
     return [(each.device.id, each.operations, each.settings) for each in graph.plan.subgraphs]
+
+
+def profiled(model, feed, budget, devices=("cpu",)):
+    inventory = Inventory(ContextOptions(devices=devices))
+    machine = Profile(Machine.current(), tuple(map(default_profile, inventory.allowed)))
+    timings = profile_model(Tuner(load(model), inventory, CompileOptions(), Cache()), [feed], machine, budget)
+    return Profile(machine.machine, machine.devices, (timings,))
 
 
 def test_a_second_compile_takes_the_cached_plan_and_a_damaged_one_is_rebuilt(cache_dir, races):
@@ -166,20 +176,49 @@ def test_a_made_up_workstations_profile_gives_a_mixed_plan_that_runs_on_the_stan
 def test_a_profile_carries_timings_and_verdicts_to_the_plan_and_goes_stale(made_up, tmp_path, races):
     made_up("sound").seconds = lambda operation, precision: 0.01 * (operation.name == "matmul0_op")
     made_up("hasty").wrong = {"y_op"}
-    inventory = Inventory(ContextOptions(devices=("sound", "hasty")))
-    machine = Profile(Machine.current(), tuple(map(default_profile, inventory.allowed)))
-    timings = profile_model(
-        Tuner(load(MODEL), inventory, CompileOptions(), Cache()), [INPUTS], machine, Budget(30)
-    )
-    assert "verification" in timings.refusals["hasty:0"]["y_op"]
+    profile = profiled(MODEL, INPUTS, Budget(30), ("sound", "hasty"))
+    assert "verification" in profile.models[0].refusals["hasty:0"]["y_op"]
     file = tmp_path / "profile.json"
-    Profile(machine.machine, machine.devices, (timings,)).save(file)
+    profile.save(file)
     races.clear()
     graph = trivium.compile(MODEL, devices=["sound", "hasty"], profile=file)
     assert graph.plan.placement["y_op"].provider == "sound" and not races
     file.write_text(file.read_text().replace('"driver": ""', '"driver": "0.9"'))
     with pytest.warns(RuntimeWarning, match=r"stale.*driver"):
         trivium.compile(MODEL, devices=["sound", "hasty"], profile=file)
+
+
+def test_a_profiles_winner_that_ran_the_model_unfolded_is_deployed_so(cache_dir, path):
+    model = parse("g (float[n, 4] x) => (y) { s = Shape(x)  a = Tanh(x)  y = Reshape(a, s) }")
+    feed, names = {"x": normal(2, 4)}, ("s_op", "a_op", "y_op")
+    profile = profiled(model, feed, Budget(0))
+    (timings,) = profile.models
+    region = RegionTiming("onnxruntime:cpu", Settings(), names, 1.0)
+    timings = dataclasses.replace(timings, winner=dataclasses.replace(timings.winner, regions=(region,)))
+    options = CompileOptions(profile=dataclasses.replace(profile, models=(timings,)))
+    plan_file.save(path, plan_from_profile(load(model), ContextOptions(), options, Cache()).saved())
+    graph = trivium.compile(model, plan=path, samples=feed)
+    assert_right(graph, model, feed)
+    assert shape_of(graph) == [("onnxruntime:cpu", names, Settings())]
+
+
+@pytest.mark.parametrize(("operator", "shapes"), [("NonZero", {}), ("Tanh", {"x": (5,)})])
+def test_a_profile_leaves_shapes_open_where_they_depend_on_data(cache_dir, operator, shapes):
+    model = parse(f"g (float[n] x) => (y) {{ a = Relu(x)  y = {operator}(a) }}")
+    assert profiled(model, {"x": normal(5)}, Budget(0)).models[0].shapes == shapes
+
+
+def test_timing_each_operation_takes_nothing_from_a_profiles_race(cache_dir, monkeypatch):
+    budget, left = Budget(1000), []
+
+    def slowly(search, device):
+        left.append(search.budget.remaining)
+        search.budget.charge(400)
+        yield from ()
+
+    monkeypatch.setattr(splits, "_profile", slowly)
+    profiled(MODEL, INPUTS, budget)
+    assert len(left) == 2 and budget.remaining > left[1]
 
 
 def test_an_audit_names_the_first_tensor_that_differs(made_up):

@@ -32,6 +32,7 @@ def for_latency(planner: Planner) -> dict[str, Proposer]:
         "narrow weights": quantised.weights_alone,
         "int8 in part": in_int8.in_part,
         "precision in part": precision.in_part,
+        "operation times": splits.operation_times,
         "splits": splits.cheapest,
         "tails": tails.accurate_tails,
         "likeliest settings": engine_settings.likeliest,
@@ -39,9 +40,11 @@ def for_latency(planner: Planner) -> dict[str, Proposer]:
         "precision hints": precision.hints,
         "other settings": engine_settings.others,
     }
-    if all(device.kind == "cpu" for device in planner.engines) and not planner.thorough:
-        # Between CPU engines, settings gain more often than cuts do, and are quicker to try.
-        proposers["splits"] = proposers.pop("splits")
+    if all(device.kind == "cpu" for device in planner.engines):
+        # Between CPU engines, settings gain more often than cuts do, and are quicker to try. A profile needs
+        # its operations' times however early the budget ends.
+        for name in ("splits",) if planner.thorough else ("operation times", "splits"):
+            proposers[name] = proposers.pop(name)
     return proposers
 
 

@@ -27,14 +27,21 @@ logger = logging.getLogger(__name__)
 _CPU_PROFILE_SECONDS = 2.0
 
 
-def cheapest(search: Search) -> Proposals:
-    """Each split's subgraphs are timed, and the partitioner is asked again."""
-    devices = _worth_mixing(search)
-    if len(devices) < 2:
-        return
-    for device in devices:
+def operation_times(search: Search) -> Proposals:
+    """No candidates, but the costs that the partitioner needs."""
+    start = search.budget.spent
+    for device in _worth_mixing(search):
         if search.spare > 0:
             yield from _profile(search, device)
+    if search.planner.thorough:
+        # This leaves a profile's race as much time as one in place has, so that both find the same plan.
+        search.budget.extend(search.budget.spent - start)
+
+
+def cheapest(search: Search) -> Proposals:
+    """Each split's subgraphs are timed, and the partitioner is asked again."""
+    if not _worth_mixing(search):
+        return
     for _ in range(policy.MOST_SPLITS):
         if search.spare == 0 or not search.finalists:
             return
@@ -63,7 +70,10 @@ def _propose(search: Search, label: str, specialised: SpecialisedModel, plan: Pl
 
 
 def _worth_mixing(search: Search) -> list[Device]:
-    """The devices with a real choice of operations, and not far too slow for any of them to matter."""
+    """The devices with a real choice of operations, and not far too slow for any of them to matter.
+
+    There are at least two, or else none.
+    """
     specialised = search.planner.cheapest()[0]
     favoured = search.support.choices(specialised).favoured
     free = [name for name, devices in favoured.items() if len(devices) > 1]
@@ -73,7 +83,7 @@ def _worth_mixing(search: Search) -> list[Device]:
         own = [costs[name] for name in free if device.id in favoured[name]]
         if own and not is_hopeless(search, sum(own)):
             devices.append(device)
-    return devices
+    return devices if len(devices) > 1 else []
 
 
 def _profile(search: Search, device: Device) -> Steps[None]:
