@@ -77,7 +77,7 @@ MARGINAL_GAIN = 0.2
 MOST_FINALISTS = 5
 """Each finalist holds the weights."""
 MOST_FINALISTS_FOR_GOAL = 2
-"""Under an accuracy goal the samples and the calibration need the room, and the plans differ far more."""
+"""The final holds them beside the samples and the calibration, and such plans differ far more."""
 IN_REACH = 1.25
 """A candidate that takes this many times the fastest one's time leaves before the final."""
 FAR_BEHIND = 4.0

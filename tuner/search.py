@@ -360,7 +360,9 @@ class Search:
             candidate.trial.spread = timing.spread
 
     def _free(self, wanted: Sequence[Candidate] = ()) -> None:
-        needed = {*wanted, *(member for each in self.finalists for member in each.members)}
+        # Under an accuracy goal the samples need the room, so a runner-up is compiled again for the final.
+        loaded = self.finalists if self.verifier.panel is None else self.finalists[:1]
+        needed = {*wanted, *(member for each in loaded for member in each.members)}
         for candidate in self.candidates:
             if candidate not in needed and not candidate.is_in_use:
                 candidate.program = None

@@ -12,6 +12,7 @@ from tests.graphs import expected, normal, parse
 from tests.inspecting import settle
 from trivium.cli import main
 from trivium.tuner.goal import AccuracyGoal
+from trivium.tuner.search import Search
 
 COSINE = {"cosine": 0.999}
 WIDTH = 256
@@ -288,6 +289,21 @@ def test_a_profile_on_samples_of_many_lengths_deploys_int8_for_any_length(
         graph = trivium.compile(model, accuracy=COSINE, devices=["madeup"], **options)
         assert cosine(graph, model, inputs(2, (100, WIDTH), first=50)) >= 0.999
         assert quantised_layers(graph) == ["a_op", "c_op"]
+
+
+def test_tuning_to_a_goal_holds_one_plan_beside_the_one_that_it_tries(cache_dir, monkeypatch):
+    held, compile = [], Search.compile
+
+    def counting(search, candidate):
+        others = [each for each in search.candidates if each.program and each is not candidate]
+        held.append((len(search.finalists), len(others)))
+        return compile(search, candidate)
+
+    monkeypatch.setattr(Search, "compile", counting)
+    monkeypatch.setattr("trivium.tuner.policy.IN_REACH", 1000)
+    graph = trivium.compile(network(), samples=inputs(16), accuracy=COSINE, devices=["cpu"], budget=30)
+    assert max(held) == (2, 1)
+    assert cosine(graph, network(), inputs(4, first=50)) >= 0.999
 
 
 def test_a_request_that_refuted_a_plan_refutes_every_later_one(integer_device):
