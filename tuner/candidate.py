@@ -107,6 +107,10 @@ class Candidate:
         return self.trial.error
 
     @property
+    def is_loaded(self) -> bool:
+        return all(member.program for member in self.members)
+
+    @property
     def is_usable(self) -> bool:
         """Whether it ran, and is right."""
         return self.trial.outcome in (Outcome.WON, Outcome.SLOWER, Outcome.TIED, Outcome.TOO_LITTLE_FASTER)

@@ -206,17 +206,15 @@ class Search:
         left = (
             budget.whole.remaining - self.best.specialised.model.weight_bytes / policy.STORED_BYTES_A_SECOND
         )
+        unloaded = (each for each in self.finalists if not each.is_loaded)
+        left = max(0.0, left - sum(self.compile_seconds(each.specialised, each.devices) for each in unloaded))
         seconds = min(0.9 * max(min(budget.remaining, left), left / 4), policy.FINAL_SECONDS)
         # A few rounds among the best tell more than one round among all.
         del self.finalists[max(3, int(seconds / (_LEAST_FINAL_ROUNDS * call))) :]
         if seconds < 2 * len(self.finalists) * call:
             return
         for candidate in self.finalists[1:]:
-            try:
-                yield from self.compile(candidate)
-            except CompileFailure as failure:
-                candidate.conclude(Outcome.UNCOMPILABLE, failure.reason)
-                self.finalists.remove(candidate)
+            yield from self._reload(candidate)
         try:
             turns = [self.objective.turn(each) for each in self.finalists]
             rounds = yield from paired(
@@ -359,6 +357,13 @@ class Search:
             candidate.trial.measured = timings[longest].median * timing.against(timings[longest]).ratio
             candidate.trial.spread = timing.spread
 
+    def _reload(self, finalist: Candidate) -> Steps[None]:
+        try:
+            yield from self.compile(finalist)
+        except CompileFailure as failure:
+            finalist.conclude(Outcome.UNCOMPILABLE, failure.reason)
+            self.finalists.remove(finalist)
+
     def _free(self, wanted: Sequence[Candidate] = ()) -> None:
         # Under an accuracy goal the samples need the room, so a runner-up is compiled again for the final.
         loaded = self.finalists if self.verifier.panel is None else self.finalists[:1]
@@ -392,7 +397,8 @@ class Search:
             for each in self.finalists:
                 if device in each.devices:
                     each.conclude(Outcome.FAILED, reason)
-        loaded = [each for each in self.finalists if all(member.program for member in each.members)]
-        self.finalists = [each for each in loaded if each.is_usable]
+        self.finalists = [each for each in self.finalists if each.is_usable]
+        while self.finalists and not self.best.is_loaded:
+            self.budget.spend(self._reload(self.best))
         if self.finalists:
             self._crown(self.best, self.finalists)

@@ -306,6 +306,27 @@ def test_tuning_to_a_goal_holds_one_plan_beside_the_one_that_it_tries(cache_dir,
     assert cosine(graph, network(), inputs(4, first=50)) >= 0.999
 
 
+def test_a_runner_up_in_int8_takes_over_when_the_best_plans_device_is_lost(made_up, monkeypatch):
+    for name, scale in (("fast", 1.0), ("slower", 1.2)):
+        costs = {"MatMul": 3e-3 * scale, "QuantizeLinear": -2e-3 * scale}
+        made_up(name).seconds = lambda operation, _, costs=costs: costs.get(operation.op_type, 0.0)
+    final, lost = Search._final, []
+
+    def after_a_loss(search):
+        if not lost:
+            search._free()
+            lost.extend(device.id for device in search.best.devices)
+            search._lose(lost, "it was unplugged")
+        return final(search)
+
+    monkeypatch.setattr(Search, "_final", after_a_loss)
+    monkeypatch.setattr("trivium.tuner.policy.IN_REACH", 1000)
+    monkeypatch.setattr("trivium.tuner.policy.FAR_BEHIND", 1)  # Or else the exact plan is the runner-up.
+    graph = trivium.compile(network(), samples=inputs(16), accuracy=COSINE, devices=["fast", "slower"])
+    assert quantised_layers(graph) and lost and lost[0] not in {x.device.id for x in graph.plan.subgraphs}
+    assert cosine(graph, network(), inputs(4, first=50)) >= 0.999
+
+
 def test_a_request_that_refuted_a_plan_refutes_every_later_one(integer_device):
     model, outlier = network(), {"x": 1000 * inputs(1)[0]["x"]}
     graph = trivium.compile(model, samples=inputs(16), accuracy=COSINE, **integer_device)
