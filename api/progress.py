@@ -38,32 +38,33 @@ def shown(seconds: float) -> Iterator[Budget]:
                 print(f"[{spent:5.1f} s] {activity}", file=sys.stderr)
             latest = activity
             return
+        total = budget.seconds if 0 < budget.seconds < float("inf") else None
         if bar is None:
-            bar = _start_bar(seconds)
-        bar.update(bar.task_ids[0], completed=spent, description=activity)
+            bar = _start_bar(total)
+        bar.update(bar.task_ids[0], total=total, completed=spent, description=activity)
 
+    budget = Budget(seconds, report if wish != "0" and (terminal or wish == "1") else None)
     try:
-        yield Budget(seconds, report if wish != "0" and (terminal or wish == "1") else None)
+        yield budget
     finally:
         if bar is not None:
             bar.stop()
 
 
-def _start_bar(seconds: float) -> Bar:
+def _start_bar(total: float | None) -> Bar:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-    limited = 0 < seconds < float("inf")
     bar = Progress(
         SpinnerColumn(),
         BarColumn(bar_width=24),
-        TextColumn("{task.completed:.0f} s" + (f" of at most {seconds:g}" if limited else "")),
+        TextColumn("{task.completed:.0f} s" + (" of at most {task.total:.0f}" if total else "")),
         TextColumn("{task.description}", markup=False),
         console=Console(stderr=True),
         transient=True,
         refresh_per_second=2,
         redirect_stdout=False,
     )
-    bar.add_task("", total=seconds if limited else None)
+    bar.add_task("", total=total)
     bar.start()
     return bar

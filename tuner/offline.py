@@ -12,13 +12,14 @@ from trivium.profiles.machine import Machine
 from trivium.profiles.measure import measure_device
 from trivium.profiles.profile import DeviceProfile, ModelProfile, Profile, RegionTiming, Winner
 from trivium.providers.interface import Store
-from trivium.runtime.specialised import Shapes
+from trivium.runtime.specialised import Shapes, SpecialisedModel
 from trivium.tuner.budget import Budget
 from trivium.tuner.inventory import Inventory
 from trivium.tuner.options import CompileOptions, ContextOptions
 from trivium.tuner.planner import Planner, profile_origin
 from trivium.tuner.report import PlanReport, Winners
 from trivium.tuner.samples import Feed
+from trivium.tuner.support import Support
 from trivium.tuner.tuner import Tuner
 from trivium.tuner.tuning import Tuning
 from trivium.tuner.workload import Constraints, Workload
@@ -36,17 +37,17 @@ def profile_machine(inventory: Inventory, budget: Budget) -> Profile:
 def profile_model(tuner: Tuner, feeds: Sequence[Feed], machine: Profile, budget: Budget) -> ModelProfile:
     """Time and verify the model on every device, at the first feed's shapes.
 
-    The profile is for any shapes where tuning in place would leave them open: where they depend on data, or
-    where an accuracy goal is judged on feeds of several shapes.
+    An accuracy goal is judged on all feeds, so where their shapes differ, the profile is for any shapes.
+    Where shapes depend on data, the race is between plans for any shapes, as it is in place.
     """
     tuner.check_samples(feeds)
     workload = Workload(feeds, True, chosen=True)
     specialised = tuner.specialise_for(workload)
-    is_mixed = tuner.constraints.goal and not all(map(specialised.takes, feeds))
-    is_pointless = tuner.is_open and not tuner.is_worth_fixing(specialised)
-    if (is_mixed or is_pointless) and _may_stay_open(tuner.constraints):
-        workload = dataclasses.replace(workload, fixed=False)
-        specialised = tuner.specialise_for(workload)
+    is_mixed = bool(tuner.constraints.goal) and not all(map(specialised.takes, feeds))
+    if is_mixed or (specialised.fixed and not tuner.is_worth_fixing(specialised)):
+        for_any = dataclasses.replace(workload, fixed=False)
+        if _may_stay_open(tuner.constraints, general := tuner.specialise_for(for_any)):
+            workload, specialised = for_any, general
     tuning = Tuning(tuner.constraints, workload, specialised, budget, thorough=True)
     for device in machine.devices:
         tuning.search.costs.replace_profile(device)
@@ -59,16 +60,19 @@ def profile_model(tuner: Tuner, feeds: Sequence[Feed], machine: Profile, budget:
         for x in best.plan.subgraphs
     )
     report, goal = best.tuning, tuner.constraints.goal
-    timed = profile.models[0] if workload.fixed else dataclasses.replace(profile.models[0], shapes={})
+    timed = profile.models[0]
+    if is_mixed and not workload.fixed:
+        timed = dataclasses.replace(timed, shapes={})
     if not regions or (report.score and goal and goal.function):  # A function cannot be saved.
         return timed
     winner = Winner(regions, report.tolerance, (report.score and report.accuracy) or {}, best.plan.overlap)
     return dataclasses.replace(timed, winner=winner)
 
 
-def _may_stay_open(constraints: Constraints) -> bool:
-    engines = (device for device in constraints.inventory.allowed if device.role != "last-resort")
-    return any(device.takes_open_shapes for device in engines) and not constraints.prefers_static_device
+def _may_stay_open(constraints: Constraints, general: SpecialisedModel) -> bool:
+    allowed = constraints.inventory.allowed
+    has_engine = any(device.takes_open_shapes and device.role != "last-resort" for device in allowed)
+    return has_engine and not constraints.prefers_static_device and Support(allowed).covers(general)
 
 
 def plan_from_profile(

@@ -154,22 +154,28 @@ class Planner:
         if winner.accuracy and (goal is None or goal.spec != winner.accuracy):
             return None
         placed = {name: each.device for each in winner.regions for name in each.operations}
-        # Where folding changes the answer, the winner ran the model as it came.
-        forms = (*self.forms, self.specialised.unfolded())
-        for form in (form for form in forms if form.model.by_name.keys() == placed.keys()):
-            choices = self.support.choices(form).favoured
-            if all(device in choices[name] for name, device in placed.items()):
+        for form in (x for x in self._forms_of_winners() if x.model.by_name.keys() == placed.keys()):
+            try:
+                choices = self.support.choices(form).favoured
+                if not all(device in choices[name] for name, device in placed.items()):
+                    continue
                 groups = [(self.costs.devices[x.device], x.settings, x.operations) for x in winner.regions]
-                try:
-                    plan = dataclasses.replace(self.costs.price(form, groups), overlap=winner.overlap)
-                    check_plan(problem := self.costs.problem(form, choices), plan)
-                except (DataError, UnsupportedError) as error:
-                    logger.info("the profile's own plan does not fit here: %s", error)
-                    return None
-                # It won as a plain request, with no cache to keep or to move.
-                moves = (self.costs.moves(form, x.device.id).keys() & x.operations for x in plan.subgraphs)
-                return None if any(moves) or overflows(problem, plan.subgraphs) else (form, plan)
+                plan = dataclasses.replace(self.costs.price(form, groups), overlap=winner.overlap)
+                check_plan(problem := self.costs.problem(form, choices), plan)
+            except (DataError, UnsupportedError) as error:
+                logger.info("the profile's own plan does not fit here: %s", error)
+                return None
+            # It won as a plain request, with no cache to keep or to move.
+            moves = (self.costs.moves(form, x.device.id).keys() & x.operations for x in plan.subgraphs)
+            return None if any(moves) or overflows(problem, plan.subgraphs) else (form, plan)
         return None
+
+    def _forms_of_winners(self) -> Iterator[SpecialisedModel]:
+        """A winner may have left the shapes open or, where folding changes the answer, folded nothing."""
+        yield from self.forms
+        if self.specialised.fixed:
+            yield self.specialised.opened()
+        yield self.specialised.unfolded()
 
     def _profile(self, specialised: SpecialisedModel) -> Profile:
         costs, refusals = self.costs, self.support.asked(specialised)

@@ -53,6 +53,14 @@ def profiled(model, feed, budget, devices=("cpu",)):
     return Profile(machine.machine, machine.devices, (timings,))
 
 
+def won_by(profile, operations):
+    """The profile, had these operations won on onnxruntime."""
+    (timings,) = profile.models
+    region = RegionTiming("onnxruntime:cpu", Settings(), operations, 1.0)
+    timings = dataclasses.replace(timings, winner=dataclasses.replace(timings.winner, regions=(region,)))
+    return dataclasses.replace(profile, models=(timings,))
+
+
 def test_a_second_compile_takes_the_cached_plan_and_a_damaged_one_is_rebuilt(cache_dir, races):
     first = trivium.compile(MODEL, devices=["onnxruntime:cpu"])
     races.clear()
@@ -191,21 +199,39 @@ def test_a_profile_carries_timings_and_verdicts_to_the_plan_and_goes_stale(made_
 def test_a_profiles_winner_that_ran_the_model_unfolded_is_deployed_so(cache_dir, path):
     model = parse("g (float[n, 4] x) => (y) { s = Shape(x)  a = Tanh(x)  y = Reshape(a, s) }")
     feed, names = {"x": normal(2, 4)}, ("s_op", "a_op", "y_op")
-    profile = profiled(model, feed, Budget(0))
-    (timings,) = profile.models
-    region = RegionTiming("onnxruntime:cpu", Settings(), names, 1.0)
-    timings = dataclasses.replace(timings, winner=dataclasses.replace(timings.winner, regions=(region,)))
-    options = CompileOptions(profile=dataclasses.replace(profile, models=(timings,)))
+    options = CompileOptions(profile=won_by(profiled(model, feed, Budget(0)), names))
     plan_file.save(path, plan_from_profile(load(model), ContextOptions(), options, Cache()).saved())
     graph = trivium.compile(model, plan=path, samples=feed)
     assert_right(graph, model, feed)
     assert shape_of(graph) == [("onnxruntime:cpu", names, Settings())]
 
 
-@pytest.mark.parametrize(("operator", "shapes"), [("NonZero", {}), ("Tanh", {"x": (5,)})])
-def test_a_profile_leaves_shapes_open_where_they_depend_on_data(cache_dir, operator, shapes):
-    model = parse(f"g (float[n] x) => (y) {{ a = Relu(x)  y = {operator}(a) }}")
-    assert profiled(model, {"x": normal(5)}, Budget(0)).models[0].shapes == shapes
+def test_an_unfolded_winner_gives_way_where_the_devices_need_fixed_shapes(cache_dir, path):
+    model = parse("g (float[b, n] x) => (y) { s = Shape(x)  a = Reshape(x, s)  b = Squeeze(a)  y = Tanh(b) }")
+    feed = {"x": normal(1, 5)}
+    won_by(profiled(model, feed, Budget(0)), ("s_op", "a_op", "b_op", "y_op")).save(path)
+    assert_right(trivium.compile(model, profile=path, devices=["openvino:cpu"], samples=feed), model, feed)
+
+
+@pytest.mark.parametrize(
+    ("last", "device", "is_open"),
+    [
+        ("y = NonZero(a)", "onnxruntime:cpu", True),
+        ("y = Tanh(a)", "onnxruntime:cpu", False),
+        ("c = Squeeze(a)  y = NonZero(c)", "openvino:cpu", False),
+    ],
+)
+def test_a_profile_leaves_shapes_open_where_they_depend_on_data_if_it_can(
+    cache_dir, path, last, device, is_open
+):
+    body = "s = Shape(x)  f = Cast <to = 1> (s)  m = ReduceMax <keepdims = 0> (f)  a = Mul(x, m)"
+    model, feed = parse(f"g (float[b, n] x) => (y) {{ {body}  {last} }}"), {"x": normal(1, 5)}
+    profile = profiled(model, feed, Budget(0), (device,))
+    assert profile.models[0].shapes == {"x": (1, 5)}
+    planned = plan_from_profile(load(model), ContextOptions(), CompileOptions(profile=profile), Cache())
+    assert (planned.saved().shapes is None) == is_open
+    profile.save(path)
+    assert_right(trivium.compile(model, profile=path, devices=[device], samples=feed), model, feed)
 
 
 def test_timing_each_operation_takes_nothing_from_a_profiles_race(cache_dir, monkeypatch):
@@ -218,7 +244,7 @@ def test_timing_each_operation_takes_nothing_from_a_profiles_race(cache_dir, mon
 
     monkeypatch.setattr(splits, "_profile", slowly)
     profiled(MODEL, INPUTS, budget)
-    assert len(left) == 2 and budget.remaining > left[1]
+    assert len(left) == 2 and min(left[1], budget.remaining) > 900
 
 
 def test_an_audit_names_the_first_tensor_that_differs(made_up):

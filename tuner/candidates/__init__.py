@@ -41,8 +41,8 @@ def for_latency(planner: Planner) -> dict[str, Proposer]:
         "other settings": engine_settings.others,
     }
     if all(device.kind == "cpu" for device in planner.engines):
-        # Between CPU engines, settings gain more often than cuts do, and are quicker to try. A profile needs
-        # its operations' times however early the budget ends.
+        # Between CPU engines, settings gain more often than cuts do, and are quicker to try. A profile is
+        # there to hold the operations' times, so it takes those before the settings.
         for name in ("splits",) if planner.thorough else ("operation times", "splits"):
             proposers[name] = proposers.pop(name)
     return proposers

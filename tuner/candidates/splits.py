@@ -29,13 +29,13 @@ _CPU_PROFILE_SECONDS = 2.0
 
 def operation_times(search: Search) -> Proposals:
     """No candidates, but the costs that the partitioner needs."""
-    start = search.budget.spent
     for device in _worth_mixing(search):
+        start = search.budget.spent
         if search.spare > 0:
             yield from _profile(search, device)
-    if search.planner.thorough:
-        # This leaves a profile's race as much time as one in place has, so that both find the same plan.
-        search.budget.extend(search.budget.spent - start)
+        if search.planner.thorough:
+            # This leaves a profile's race as much time as one in place has, so that both find the same plan.
+            search.budget.extend(search.budget.spent - start)
 
 
 def cheapest(search: Search) -> Proposals:
