@@ -86,7 +86,8 @@ class Throughput:
     def _counts(self, programs: Sequence[Program]) -> dict[Program, int]:
         """Requests that keep all replicas busy for about as long, and leave no stream idle at the end."""
         # A plan on several devices takes a while to fill and to drain, which a longer turn makes up for.
-        least = [4 * width(p.plan) if len(hardware_shares(p.plan)) > 1 else 1 for p in programs]
+        # Any plan needs all of its requests in flight, since they may slow each other down.
+        least = [width(p.plan) * (4 if len(hardware_shares(p.plan)) > 1 else 1) for p in programs]
         seconds = max(n * self._paces[each] for n, each in zip(least, programs, strict=True))
         seconds, counts = max(seconds, policy.THROUGHPUT_TURN_SECONDS), {}
         for program in programs:
