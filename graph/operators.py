@@ -1,4 +1,4 @@
-"""Facts about operators: their schemas, their bodies, and whether they are random."""
+"""Facts about operators: their schemas, their bodies, their padding, and whether they are random."""
 
 from __future__ import annotations
 
@@ -57,6 +57,40 @@ def operators_used(operations: Iterable[Operation]) -> set[tuple[str, str]]:
             for body in nested_graphs(operation.attribute_protos):
                 used.update((node.domain, node.op_type) for node in body.node)
     return used
+
+
+def least_auto_padding(model: Model, operation: Operation) -> int:
+    """The least padding that `auto_pad=SAME_*` may ask of an axis, or 0 if none is negative.
+
+    It is negative where a stride is longer than the window. ONNX does not say where such windows start:
+    from -2 down, onnxruntime skips the first elements, and other engines do not.
+    """
+    get = operation.attributes.get
+    if not get("auto_pad", "").startswith("SAME") or not (strides := get("strides")):
+        return 0
+    unknown = (None,) * len(strides)
+    sizes = (model.types[operation.inputs[0]].shape or ())[-len(strides) :] or unknown
+    kernel = get("kernel_shape")
+    if kernel is None:
+        weights = operation.inputs[3 if operation.op_type == "QLinearConv" else 1]
+        kernel = (model.types[weights].shape or ())[2:] or unknown
+    least = 0
+    for size, taps, stride, dilation in zip(
+        sizes, kernel, strides, get("dilations") or [1] * len(strides), strict=True
+    ):
+        reach = (taps - 1) * dilation + 1 if isinstance(taps, int) else 1
+        last = (
+            (size - 1) % stride + 1
+            if isinstance(size, int) and operation.op_type != "ConvTranspose"
+            else stride
+        )
+        least = min(least, reach - last)
+    return least
+
+
+def may_skip_first_elements(model: Model, operation: Operation) -> bool:
+    """Whether onnxruntime may start this operation's windows inside the input."""
+    return operation.op_type != "ConvTranspose" and least_auto_padding(model, operation) < -1
 
 
 def is_random(operation: Operation, model: Model) -> bool:

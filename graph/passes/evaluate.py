@@ -212,6 +212,9 @@ def _clip(call: _Call) -> np.ndarray:
     if call.attributes:
         raise _Declined
     array = _without_nan(_Call([each for each in call.inputs if each is not None], {}, ()))[0]
+    # An absent bound is the type's largest finite number.
+    if np.isinf(array).any() and sum(each is not None for each in call.inputs) < 3:
+        raise _Declined
     for bound, function in zip(call.inputs[1:], (np.maximum, np.minimum), strict=False):
         array = array if bound is None else function(array, bound)
     return array

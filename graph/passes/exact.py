@@ -17,6 +17,11 @@ from trivium.graph.passes.forms import Draft, require
 _BROADCASTING = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Max", "Min"})
 _FLOAT, _DOUBLE = element_type(np.dtype(np.float32)), element_type(np.dtype(np.float64))
 _SELU = {"alpha": 1.67326319217681884765625, "gamma": 1.05070102214813232421875}
+# The slope at zero, and the coefficients of 1, x², x⁴ and so on that multiply it.
+_ODD_SERIES = {
+    "Erf": (2 / np.sqrt(np.pi), (1, -1 / 3, 1 / 10, -1 / 42)),
+    "Tanh": (1, (1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835)),
+}
 
 
 def sigmoid(draft: Draft) -> str:
@@ -25,14 +30,21 @@ def sigmoid(draft: Draft) -> str:
     return add("Reciprocal", add("Add", add("Exp", add("Neg", draft.inputs[0])), draft.number(1)))
 
 
-def erf(draft: Draft) -> str:
-    """Accurate near zero, where it is the start of its series."""
-    add, number, x = draft.add, draft.number, draft.inputs[0]
-    square, series = add("Mul", x, x), number(-1 / 42)
-    for coefficient in (1 / 10, -1 / 3, 1):
+def series_near_zero(draft: Draft) -> str:
+    """Erf or Tanh, accurate near zero, where it is the start of its series."""
+    add, number, x, op_type = draft.add, draft.number, draft.inputs[0], draft.operation.op_type
+    slope, (*lower, highest) = _ODD_SERIES[op_type]
+    square, series = add("Mul", x, x), number(highest)
+    for coefficient in reversed(lower):
         series = add("Add", add("Mul", square, series), number(coefficient))
-    near = add("Mul", add("Mul", x, number(2 / np.sqrt(np.pi))), series)
-    return add("Where", add("Less", square, number(1 / 16)), near, add("Erf", x))
+    near = add("Mul", add("Mul", x, number(slope)), series)
+    return add("Where", add("Less", square, number(1 / 16)), near, add(op_type, x))
+
+
+def inverse_power(draft: Draft) -> str:
+    """Pow to a constant, negative exponent, infinite where the base is zero."""
+    x, exponent = draft.inputs
+    return draft.add("Reciprocal", draft.add("Pow", x, np.asarray(-draft.model.constants[exponent])))
 
 
 def exponential_unit(draft: Draft) -> str:

@@ -48,6 +48,12 @@ def _hold_in_range(model: Model, operation: Operation, feed: dict[str, Any]) -> 
         if getattr(model.types[operation.outputs[0]].dtype, "kind", "") in ("i", "u"):
             limit = np.float32(quantize_limit(feed[names[1]]))
             feed[names[0]] = np.asarray(feed[names[0]].clip(-limit, limit))
+    elif operation.op_type == "Clip" and model.opsets[""] >= 11 and feed[names[0]].dtype.kind == "f":
+        # An absent bound is the type's largest finite number, and not infinity.
+        largest, (low, high) = np.finfo(feed[names[0]].dtype).max, (*names[1:], "", "")[:2]
+        feed[names[0]] = np.asarray(
+            feed[names[0]].clip(-np.inf if low else -largest, np.inf if high else largest)
+        )
     elif operation.op_type == "Slice" and len(names) == 5 and names.count(names[1]) == 1:
         # Going backwards, numpy takes nothing from before the start, and ONNX the first element.
         axes = feed[names[3]] if names[3] else np.arange(len(feed[names[1]]))

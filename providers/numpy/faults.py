@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from trivium.graph.model import Model, Operation
+from trivium.graph.operators import least_auto_padding
 
 
 def known_fault(model: Model, operation: Operation) -> str | None:
@@ -11,6 +12,10 @@ def known_fault(model: Model, operation: Operation) -> str | None:
 
     get = operation.attributes.get
     match operation.op_type if not operation.domain else "":
+        case "Conv" | "ConvInteger" | "QLinearConv" if least_auto_padding(model, operation) >= -1:
+            return None
+        case _ if least_auto_padding(model, operation) < 0:
+            return "onnx's evaluator misplaces windows that auto_pad leaves gaps between"
         case "RNN" | "GRU" | "LSTM" if given(4) and _may_be_ragged(model, operation):
             return "onnx's evaluator ignores sequence lengths"
         case "RNN" | "GRU" | "LSTM" if get("clip") is not None or get("input_forget"):
@@ -25,6 +30,8 @@ def known_fault(model: Model, operation: Operation) -> str | None:
             return "onnx's evaluator miscounts padded windows with ceil_mode"
         case "MaxPool" if get("auto_pad") == "SAME_LOWER" and max(get("strides", [1])) > 1:
             return "onnx's evaluator drops the last window with SAME_LOWER and strides"
+        case "MaxPool" if any(operation.outputs[1:]) and {*get("strides", ()), *get("dilations", ())} <= {1}:
+            return "onnx's evaluator gives wrong indices where every stride is 1"
         case "BatchNormalization" if model.opsets[""] < 14:
             return "onnx's evaluator updates the statistics as in training before opset 14"
         case "GridSample" if "cubic" in get("mode", "") and get("padding_mode", "zeros") != "zeros":

@@ -17,7 +17,6 @@ _QUANTISED_FUSIONS = (
     "QDQSelectorActionTransformer",
     "ReluQuantRewrite",
 )
-_COMPOUND_REDUCTIONS = ("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare")
 _BOUNDED = frozenset({"LayerNormalization", "Shape", "Sigmoid", "Size", "Softmax", "Tanh"})
 _LEVELS_OFF = {"Sigmoid": exact.sigmoid, **dict.fromkeys(("Elu", "Celu", "Selu"), exact.exponential_unit)}
 
@@ -28,7 +27,7 @@ def with_exact_forms(model: Model, *, on_webgpu: bool = False) -> Model:
     for operation in model.operations:
         if operation.domain:
             continue
-        rule = _webgpu_rule(operation, small) if on_webgpu else _cpu_rule(model, operation, small)
+        rule = (_webgpu_rule if on_webgpu else _cpu_rule)(model, operation, small)
         if rule := exact.equal_ranks if exact.raises_rank(model, operation) else rule:
             rules[operation.name] = rule
     return rewrite.with_rules(model, rules)
@@ -59,38 +58,17 @@ def _cpu_rule(model: Model, operation: Operation, small: Collection[str]) -> for
     return None
 
 
-def _webgpu_rule(operation: Operation, small: Collection[str]) -> forms.Rule | None:
+def _webgpu_rule(model: Model, operation: Operation, small: Collection[str]) -> forms.Rule | None:
     match operation.op_type:
-        case "Erf" if operation.outputs[0] in small:
-            return exact.erf
+        case "Erf" | "Tanh" if operation.outputs[0] in small:
+            return exact.series_near_zero
         case "InstanceNormalization" | "LayerNormalization":
             return exact.centred
+        case "Pow" if np.all(model.constants.get(operation.inputs[1], 0) < 0):
+            return exact.inverse_power
         case "Softplus":
             return forms.softplus
     return None
-
-
-def webgpu_faults(model: Model) -> dict[str, str]:
-    """What the WebGPU provider takes and gets wrong, and has no exact form of."""
-    refused = {}
-    for operation in model.operations:
-        if operation.op_type == "Pow" and operation.inputs[1] not in model.constants:
-            refused[operation.name] = "its Pow can give a negative base's power the wrong sign"
-        elif operation.op_type in _COMPOUND_REDUCTIONS and operation.attributes.get("noop_with_empty_axes"):
-            refused[operation.name] = "it skips the whole operation where it should skip only the sum"
-        elif operation.op_type == "GroupQueryAttention" and operation.attributes.get("softcap"):
-            refused[operation.name] = "it leaves out the softcap"
-        elif operation.op_type == "Resize" and _rounds_symmetric_positions(operation):
-            refused[operation.name] = "at a tie, it takes another neighbour than the reference does"
-    return refused
-
-
-def _rounds_symmetric_positions(resize: Operation) -> bool:
-    get = resize.attributes.get
-    return (
-        get("coordinate_transformation_mode") == "half_pixel_symmetric"
-        and get("mode", "nearest") == "nearest"
-    )
 
 
 def misfiring_rewrites(model: Model) -> list[str]:
@@ -106,6 +84,8 @@ def misfiring_rewrites(model: Model) -> list[str]:
         match operation.op_type:
             case "Pow" if _is_other_moment(model, operation):
                 names.update((*LAYER_NORM_FUSIONS, "SimplifiedLayerNormFusion"))
+            case "Sub" | "Div" if not operation.domain and _normalises_backwards(model, operation):
+                names.update(LAYER_NORM_FUSIONS)
             case "QuantizeLinear" | "DequantizeLinear" if _has_negative_scale(model, operation):
                 names.update(_QUANTISED_FUSIONS)
             # As a Gemm with a float bias, it would no longer be computed in integers.
@@ -136,6 +116,14 @@ def _is_other_moment(model: Model, power: Operation) -> bool:
     is_averaged = any(reader.op_type == "ReduceMean" for reader in model.readers.get(power.outputs[0], ()))
     exponent = model.constants.get(power.inputs[1])
     return is_averaged and (exponent is None or not np.all(exponent == 2))
+
+
+def _normalises_backwards(model: Model, operation: Operation) -> bool:
+    """Whether it is a step of a layer normalisation with its operands swapped, which the fusion overlooks."""
+    first, second = (getattr(model.producers.get(name), "op_type", "") for name in operation.inputs)
+    if operation.op_type == "Sub":
+        return first == "ReduceMean"
+    return first == "Sqrt" and second in ("Sub", "Cast")
 
 
 def _is_dequantised(model: Model, name: str) -> bool:

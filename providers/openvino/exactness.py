@@ -51,7 +51,7 @@ def _rules(model: Model) -> dict[str, forms.Rule]:
             case "Elu" | "Celu" | "Selu" if result in small:
                 rules[operation.name] = exact.exponential_unit
             case "Erf" if result in small:
-                rules[operation.name] = exact.erf
+                rules[operation.name] = exact.series_near_zero
             case "LpNormalization":
                 rules[operation.name] = exact.lp_normalization
             # What is subtracted ahead of a softmax may be any large number.

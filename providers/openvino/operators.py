@@ -11,6 +11,7 @@ from collections.abc import Collection
 import numpy as np
 
 from trivium.graph.model import Model, Operation
+from trivium.graph.operators import may_skip_first_elements
 from trivium.graph.passes import exact
 from trivium.providers.handover import too_new
 
@@ -136,6 +137,14 @@ def _known_fault(model: Model, operation: Operation, fed: Collection[str]) -> st
 
     get = operation.attributes.get
     match operation.op_type:
+        case _ if may_skip_first_elements(model, operation):
+            return (
+                "with auto_pad and so long a stride, OpenVINO starts its windows elsewhere than the reference"
+            )
+        case "MaxPool" if (
+            is_needed(1) and get("auto_pad", "").startswith("SAME") and not model.types[given(0)].is_static
+        ):
+            return "with indices and open sizes, OpenVINO leaves out the padding that auto_pad puts first"
         case "Attention":
             if not _ATTENTION_ATTRIBUTES.issuperset(operation.attributes):
                 return "OpenVINO ignores attention windows"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from trivium.graph.errors import UnsupportedError
 from trivium.graph.model import Model, Operation, ValueType
+from trivium.graph.operators import may_skip_first_elements
 from trivium.graph.symbolic.expressions import Inexpressible
 from trivium.providers.wgpu import custom, operators
 from trivium.providers.wgpu.capabilities import Capabilities
@@ -114,6 +115,8 @@ def refusals(model: Model, capabilities: Capabilities) -> dict[str, str]:
 
 
 def _refusal(operation: Operation, values: Values, capabilities: Capabilities) -> str | None:
+    if may_skip_first_elements(values.model, operation):
+        return "with auto_pad and so long a stride, it starts its windows elsewhere than the reference"
     tensors: dict[str, Tensor] = {}
     try:
         _lower_operation(operation, values, tensors, target := Target(capabilities))

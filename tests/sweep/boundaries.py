@@ -28,10 +28,27 @@ def nearest_sample(draw):
     return Case("GridSample", x, grid, mode="nearest", padding_mode=draw.pick("zeros", "border"))
 
 
+def automatic_padding(draw):
+    """With strides that may be longer than the window, the padding may be negative."""
+    kernel, strides = draw.integers(1, 3, 2), draw.integers(1, 4, 2)
+    x, weights = draw.array([1, 2, *draw.integers(5, 9, 2)]), draw.weight(draw.array([2, 2, *kernel]))
+    window = {"auto_pad": draw.pick("SAME_UPPER", "SAME_LOWER"), "strides": strides}
+    return draw.pick(
+        lambda: Case(draw.pick("Conv", "ConvTranspose"), x, weights, **window),
+        lambda: Case(draw.pick("AveragePool", "LpPool"), x, kernel_shape=kernel, **window),
+        lambda: Case("MaxPool", x, kernel_shape=kernel, outputs=draw.integer(1, 2), **window),
+    )()
+
+
 def counted_range(draw):
     step = draw.pick(0.1, 0.25, 1 / 3, -0.7, 3)
     ends = np.float32([start := draw.integer(-9, 9), start + step * draw.integer(0, 40), step])
     return Case("Range", np.asarray(ends[0]), np.asarray(ends[1]), draw.weight(np.asarray(ends[2])))
+
+
+def small_power(draw):
+    exponent = draw.pick(-2, -1, -0.5, 0, 0.5, 1, 2, 3, [-1, 2, 0, 0.5])
+    return Case("Pow", draw.array([6, 4]), fixed(exponent, np.float32))
 
 
 def remainder(draw):

@@ -8,7 +8,8 @@ from tests.providers.running import REFERENCE, normal, parse, prepare, refusals
 from tests.sweep.cases import families
 from trivium.graph.errors import UnsupportedError
 from trivium.graph.onnx.load import load
-from trivium.providers.onnxruntime.exactness import webgpu_faults, with_exact_forms
+from trivium.providers.onnxruntime.accelerators.webgpu_faults import webgpu_faults
+from trivium.providers.onnxruntime.exactness import with_exact_forms
 from trivium.providers.refusal import RefusedValuesError
 
 OPENVINO = "openvino:cpu"
@@ -28,6 +29,8 @@ CONSTANTS = {
     "flat": np.array([-1]),
     "near": np.float32(0.7069),
     "half": np.float32(0.5),
+    "two": np.float32(2),
+    "ones": np.ones(6, np.float32),
     "three": np.float32(3),
 }
 
@@ -80,6 +83,18 @@ EXACT_ON_BOTH = {
         np.float32([0, 0, 0, 2, 2, 2]) + 1003,
         lambda x: (x - x.mean()) / np.sqrt(1 + 1e-5) + 10,
     ),
+    "mean minus the input": (
+        "m = ReduceMean(x, flat) c = Sub(m, x) p = Pow(c, two) v = ReduceMean(p, flat) e = Add(v, k) "
+        "s = Sqrt(e) n = Div(c, s) g = Mul(n, ones) y = Add(g, ones)",
+        np.float32([0, 0, 0, 0, 0, 6]),
+        lambda x: (1 - x) / np.sqrt(5.3) + 1,
+    ),
+    "spread over the input": (
+        "m = ReduceMean(x, flat) c = Sub(x, m) p = Pow(c, two) v = ReduceMean(p, flat) e = Add(v, k) "
+        "s = Sqrt(e) n = Div(s, c) g = Mul(n, ones) y = Add(g, ones)",
+        np.float32([0, 0, 0, 0, 0, 6]),
+        lambda x: np.sqrt(5.3) / (x - 1) + 1,
+    ),
     "third moment": (
         "m = ReduceMean(x, flat) c = Sub(x, m) p = Pow(c, three) v = ReduceMean(p, flat) e = Add(v, k) "
         "s = Sqrt(e) n = Div(c, s) g = Mul(n, one) y = Add(g, one)",
@@ -122,6 +137,12 @@ def test_an_output_that_is_the_input_is_written(device):
             "(float[2, 1, 1] x) => (y) { y = RNN<hidden_size = 1, clip = 0.5>(x, wide, wide) }",
             "RNN",
         ),
+        (
+            OPENVINO,
+            '(float[1, 1, n] x) => (y, i) { y, i = MaxPool<kernel_shape = [3], auto_pad = "SAME_UPPER">(x) }',
+            "MaxPool",
+        ),
+        ("numpy:cpu", "(float[1, 1, 6] x) => (y, i) { y, i = MaxPool<kernel_shape = [3]>(x) }", "MaxPool"),
         ("openvino:npu", "(int32[4] x) => (y) { y = Equal(x, odd) }", "Equal"),
     ],
 )
@@ -165,8 +186,20 @@ def test_huge_values_saturate_when_quantised_in_blocks(device):
     assert prepare(device, model)(np.float32([[np.inf, -1e30, 1e12, 8]]))[0].tolist() == [[255, 0, 255, 4]]
 
 
-@pytest.mark.parametrize(("family", "seed"), [("random/group_query_attention", 1), ("random/resize", 9)])
-def test_webgpu_is_refused_a_softcap_and_symmetric_ties(family, seed):
+@pytest.mark.parametrize(
+    ("family", "seed"),
+    [
+        ("random/group_query_attention", 1),  # A softcap.
+        ("random/resize", 9),  # A tie between symmetric positions.
+        ("random/power", 103),  # Integers.
+        ("random/gemm", 114),  # A scalar bias.
+        ("random/matmul", 114),  # An empty inner axis.
+        ("random/softmax", 144),  # Empty rows.
+        ("random/pad", 108),  # Wrapping with negative pads.
+        ("random/reduce", 136),  # ReduceLogSumExp.
+    ],
+)
+def test_webgpu_is_refused_what_it_gets_wrong(family, seed):
     assert len(webgpu_faults(load(families()[family](seed).proto))) == 1
 
 
@@ -187,3 +220,18 @@ def test_webgpu_centres_a_normalisation_that_returns_its_statistics(outputs):
     assert "Sub" in {operation.op_type for operation in centred.operations}
     for found, right in zip(prepare(REFERENCE, centred)(x), prepare(REFERENCE, model)(x), strict=True):
         np.testing.assert_allclose(found, right, 1e-4, 1e-5, strict=True)
+
+
+@pytest.mark.parametrize("device", [OPENVINO, "wgpu:0", "numpy:cpu"])
+@pytest.mark.parametrize(("size", "is_refused"), [(8, True), ("n", True), (9, False)])
+def test_a_window_that_the_reference_may_start_inside_the_input_is_refused(device, size, is_refused, gpu):
+    text = f'(float[1, 1, {size}] x) => (y) {{ y = Conv<strides = [4], auto_pad = "SAME_UPPER">(x, wide) }}'
+    assert ("Conv" in refusals(device, parse(text, wide=CONSTANTS["wide"]))) == is_refused
+
+
+@pytest.mark.parametrize("device", [REFERENCE, OPENVINO, "wgpu:0", "numpy:cpu"])
+def test_an_absent_bound_clips_infinity(device, gpu):
+    x, largest = np.float32([-np.inf, 0, np.inf]), np.finfo(np.float32).max
+    for bounds, right in (("k", [0.3, 0.3, largest]), ('"", k', [-largest, 0, 0.3])):
+        model = parse(f"(float[3] x) => (y) {{ y = Clip(x, {bounds}) }}", k=CONSTANTS["k"])
+        np.testing.assert_array_equal(prepare(device, model)(x)[0], np.float32(right))

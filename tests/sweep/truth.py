@@ -132,6 +132,8 @@ class Truth:
         for operation in self.model.operations:
             if operation.op_type == "Clip" and any(values[x].ndim for x in operation.inputs[1:] if x):
                 raise NoTruth("a bound must be a scalar")
+            if operation.op_type == "LogSoftmax" and (values[operation.inputs[0]] == np.inf).any():
+                raise NoTruth("it subtracts infinity from infinity")
             if is_random(operation, self.model):
                 raise NoTruth("it draws random numbers")
             floats = [values[name] for name in operation.reads if is_float(values[name])]

@@ -18,6 +18,7 @@ from trivium.providers.onnxruntime.accelerators.opening import assignment, open_
 from trivium.providers.onnxruntime.accelerators.placement import strays
 from trivium.providers.onnxruntime.accelerators.resident import ResidentExecutable
 from trivium.providers.onnxruntime.accelerators.vendors import QNN, WEBGPU, Job, name_of, vendor_of
+from trivium.providers.onnxruntime.accelerators.webgpu_faults import EmptySumGuard
 from trivium.providers.onnxruntime.exactness import with_exact_forms
 from trivium.providers.onnxruntime.execution import host_executable, with_bridged_outputs
 from trivium.providers.onnxruntime.options import INEXACT, as_requested
@@ -35,14 +36,14 @@ def compile_accelerated(device: Device, model: Model, settings: Settings, effort
         model = with_exact_forms(model, on_webgpu=True)
     bridged = with_bridged_outputs(model) if device.space == HOST else model
     folder = Folder(device, settings) if vendor_of(name_of(device)).caches else None
-    turn = turn_for(device)
+    turn, guard = turn_for(device), EmptySumGuard(model) if name_of(device) == WEBGPU else None
     with turn:
         session = _open(Job(device, bridged, settings, folder and folder.path), folder, effort)
         remember = folder.remember if folder else _forget
         if device.space == HOST:
-            executable = _OneAtATime(host_executable(device, model, bridged, session), turn, remember)
+            executable = _OneAtATime(host_executable(device, model, bridged, session), turn, remember, guard)
         else:
-            executable = ResidentExecutable(device, model, session, turn, remember)
+            executable = ResidentExecutable(device, model, session, turn, remember, guard)
         del session
     if effort.store is not None and effort.key:
         executable.remember(effort.store, effort.key)
@@ -85,11 +86,17 @@ class _OneAtATime(HostExecutable):
     """DirectML and WebGPU, among others, do not allow two runs of a session at once."""
 
     def __init__(
-        self, executable: HostExecutable, turn: Turn, remember: Callable[[Store, str], None]
+        self,
+        executable: HostExecutable,
+        turn: Turn,
+        remember: Callable[[Store, str], None],
+        guard: EmptySumGuard | None,
     ) -> None:
-        self._holder, self._turn, self._remember = [executable], turn, remember
+        self._holder, self._turn, self._remember, self._guard = [executable], turn, remember, guard
 
     def run(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        if self._guard:
+            self._guard.check([getattr(each, "shape", ()) for each in inputs])
         with self._turn:
             return self._holder[0].run(inputs)
 

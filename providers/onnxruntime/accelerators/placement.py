@@ -14,7 +14,7 @@ from trivium.providers.isolation import ask
 from trivium.providers.onnxruntime import engine
 from trivium.providers.onnxruntime.accelerators.opening import assignment, open_job
 from trivium.providers.onnxruntime.accelerators.vendors import WEBGPU, Job, name_of, vendor_of
-from trivium.providers.onnxruntime.exactness import webgpu_faults
+from trivium.providers.onnxruntime.accelerators.webgpu_faults import webgpu_faults
 from trivium.providers.onnxruntime.session import PROBE
 from trivium.providers.onnxruntime.turns import turn_for
 from trivium.providers.probing import Prober, isolate

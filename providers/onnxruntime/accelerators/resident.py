@@ -13,6 +13,7 @@ from trivium.graph.model import Model, ValueType
 from trivium.providers.interface import Device, DeviceExecutable, Launch, Memory, Store
 from trivium.providers.onnxruntime import engine
 from trivium.providers.onnxruntime.accelerators.vendors import WEBGPU, name_of, vendor_of
+from trivium.providers.onnxruntime.accelerators.webgpu_faults import EmptySumGuard
 from trivium.providers.onnxruntime.execution import lacks_bridge, to_array, to_value
 from trivium.providers.onnxruntime.turns import Turn, turn_for
 
@@ -35,6 +36,11 @@ class ValueBuffer:
             sizes = [size if isinstance(size, int) else 0 for size in self.type.shape or ()]
             self._holder[0] = np.zeros(sizes, self.type.dtype)
         return self._holder[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        value = self.value
+        return value.shape if isinstance(value, np.ndarray) else tuple(value.shape())
 
     def replace(self, value: Any) -> None:
         previous, self._holder = self._holder, [value]
@@ -63,7 +69,7 @@ class ValueMemory(Memory):
             return _to_host(buffer.value, buffer.type)
 
     def shapes(self, buffers: Sequence[ValueBuffer]) -> list[tuple[int, ...]]:
-        return [tuple(buffer.value.shape()) for buffer in buffers]
+        return [buffer.shape for buffer in buffers]
 
     def synchronize(self) -> None:
         """A CUDA run returns when it is done. WebGPU's work is only queued, and a read waits behind it."""
@@ -89,9 +95,16 @@ def _to_host(value: Any, type: ValueType) -> np.ndarray:
 
 class ResidentExecutable(DeviceExecutable):
     def __init__(
-        self, device: Device, model: Model, session: Any, turn: Turn, remember: Callable[[Store, str], None]
+        self,
+        device: Device,
+        model: Model,
+        session: Any,
+        turn: Turn,
+        remember: Callable[[Store, str], None],
+        guard: EmptySumGuard | None,
     ) -> None:
         self._device, self._holder, self._turn, self._remember = device.id, [session], turn, remember
+        self._guard = guard
         home = vendor_of(name_of(device)).memory, int(dict(device.capabilities).get("device_id", 0))
         self._inputs = [(name, lacks_bridge(model.types[name])) for name in model.inputs]
         self._outputs = [
@@ -105,6 +118,8 @@ class ResidentExecutable(DeviceExecutable):
 
     def run(self, inputs: Sequence[ValueBuffer], outputs: Sequence[ValueBuffer]) -> None:
         with self._turn:
+            if self._guard:
+                self._guard.check([buffer.shape for buffer in inputs])
             try:
                 self._run(inputs, outputs)
             except Exception as error:

@@ -113,6 +113,12 @@ def clip(
     def bound(given: Tensor | float | None, highest: bool) -> Tensor:
         if isinstance(given, Tensor):
             return reshape(given, ())
+        if given is None and is_float(x):
+            # An absent bound is the type's largest finite number, so it clips an infinity too.
+            largest = float(
+                ml_dtypes.finfo(x.dtype).max if x.dtype.itemsize < 4 else np.finfo(np.float32).max
+            )
+            given = largest if highest else -largest
         return full((), extreme(wide, highest) if given is None else given, wide)
 
     return pointwise(functools.partial(apply, "clip"), x, bound(min, False), bound(max, True))

@@ -88,6 +88,30 @@ print(state.value.device_name(), between.value.device_name(), memory.download(st
     assert run_python(code, VK_DRIVER_FILES=vulkan_driver) == f"webgpu webgpu {[1.0] * 8}"
 
 
+def test_webgpu_is_exact_near_zero_and_is_spared_sums_of_nothing(vulkan_driver):
+    code = """
+import pytest
+from tests.providers.running import *
+from trivium.providers.refusal import RefusedValuesError
+def run(text, **constants):
+    return prepare("onnxruntime:webgpu", parse(text, **constants))
+
+x = np.float32([1e-9, -2e-4, 0.24, 0.26, 3])
+np.testing.assert_allclose(run("(float[5] x) => (y) { y = Tanh(x) }")(x)[0], np.tanh(x), 2e-6)
+root = run("(float[2] x) => (y) { y = Pow(x, e) }", e=np.float32(-0.5))
+np.testing.assert_allclose(root(np.float32([0, 4]))[0], [np.inf, 0.5], 1e-6)
+
+product = run("(float[2, n] a, float[n, 3] b) => (y) { y = MatMul(a, b) }")
+rest = run("(float[2, n] x) => (y) { s = Slice(x, one, end, one) y = Softmax(s) }", one=[1], end=[2**62])
+for call, inputs in ((product, (normal(2, 0), normal(0, 3))), (rest, (normal(2, 1),))):
+    with pytest.raises(RefusedValuesError, match="empty axis"):
+        call(*inputs)
+cached = run("(float[n] past, float[m] new) => (y) { c = Concat<axis = 0>(past, new) y = Softmax(c) }")
+print(cached(normal(0), normal(1))[0].tolist(), rest(normal(2, 2))[0].tolist())
+"""
+    assert run_python(code, VK_DRIVER_FILES=vulkan_driver) == "[1.0] [[1.0], [1.0]]"
+
+
 def test_only_shapes_indices_and_masks_count_as_bookkeeping():
     model = parse(
         """(float[n, 4] x, int64[n] i, int32[4, 4] k) => (a, b, c, d, e) {
