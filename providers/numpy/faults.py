@@ -32,6 +32,8 @@ def known_fault(model: Model, operation: Operation) -> str | None:
             return "onnx's evaluator drops the last window with SAME_LOWER and strides"
         case "MaxPool" if any(operation.outputs[1:]) and {*get("strides", ()), *get("dilations", ())} <= {1}:
             return "onnx's evaluator gives wrong indices where every stride is 1"
+        case "AveragePool" if get("ceil_mode") and get("count_include_pad") and any(get("pads", ())):
+            return "onnx's evaluator counts what a last window has beyond the padding"
         case "BatchNormalization" if model.opsets[""] < 14:
             return "onnx's evaluator updates the statistics as in training before opset 14"
         case "GridSample" if "cubic" in get("mode", "") and get("padding_mode", "zeros") != "zeros":

@@ -25,6 +25,9 @@ def with_exact_forms(model: Model, *, on_webgpu: bool = False) -> Model:
     small = magnified(model) if on_webgpu or any(x.op_type in _LEVELS_OFF for x in model.operations) else ()
     rules: dict[str, forms.Rule] = {}
     for operation in model.operations:
+        if on_webgpu and (operation.domain, operation.op_type) == ("com.microsoft", "SkipLayerNormalization"):
+            # Its kernel takes the variance in one pass.
+            rules[operation.name] = forms.rules(operation)["arithmetic"]
         if operation.domain:
             continue
         rule = (_webgpu_rule if on_webgpu else _cpu_rule)(model, operation, small)
@@ -91,7 +94,7 @@ def misfiring_rewrites(model: Model) -> list[str]:
             # As a Gemm with a float bias, it would no longer be computed in integers.
             case "MatMul" if all(_is_dequantised(model, name) for name in operation.inputs):
                 names.add("MatMulAddFusion")
-            case "Mul" if _scales_integers_to_more_axes(model, operation):
+            case "Mul" if _scales_integers_oddly(model, operation):
                 names.add("MatMulIntegerToFloatFusion")
     return sorted(names)
 
@@ -136,10 +139,16 @@ def _has_negative_scale(model: Model, operation: Operation) -> bool:
     return operation.inputs[0] not in model.constants and scale is not None and bool(np.any(scale < 0))
 
 
-def _scales_integers_to_more_axes(model: Model, product: Operation) -> bool:
-    ranks = {name: len(model.types[name].shape or ()) for name in product.reads}
-    casts = (name for name in ranks if getattr(model.producers.get(name), "op_type", "") == "Cast")
-    return any(0 < ranks[name] < max(ranks.values()) for name in casts)
+def _scales_integers_oddly(model: Model, product: Operation) -> bool:
+    """Whether the scale adds axes, which the fused kernel loses, or differs by row, so it scales the bias."""
+    shapes = [model.types[name].shape or () for name in product.inputs]
+    for name, shape, scale in zip(product.inputs, shapes, shapes[::-1], strict=True):
+        cast = model.producers.get(name)
+        source = model.producers.get(cast.inputs[0]) if cast and cast.op_type == "Cast" else None
+        is_odd = 0 < len(shape) < len(scale) or any(size != 1 for size in scale[:-1])
+        if is_odd and source and source.op_type == "MatMulInteger":
+            return True
+    return False
 
 
 def _is_quantised_unevenly(model: Model, softmax: Operation) -> bool:

@@ -159,6 +159,8 @@ def _known_fault(model: Model, operation: Operation, fed: Collection[str]) -> st
         case "AveragePool" | "LpPool" | "MaxPool" if max(get("dilations", [1])) > 1:
             if get("ceil_mode") or get("auto_pad", "").startswith("SAME") or is_needed(1):
                 return "OpenVINO misplaces dilated windows with ceil_mode or auto_pad"
+        case "MaxPool" if is_needed(1) and model.types[given(0)].dtype in (np.int8, np.uint8):
+            return "OpenVINO gives a wrong index where a whole window holds the lowest integer"
         case "MaxPool" if get("storage_order") and is_needed(1):
             return "OpenVINO numbers column-major indices differently"
         case "ConvTranspose" if get("output_shape"):

@@ -51,6 +51,12 @@ def small_power(draw):
     return Case("Pow", draw.array([6, 4]), fixed(exponent, np.float32))
 
 
+def by_constant(draw):
+    """A driver sees such an operand, and may simplify what it does."""
+    x, constant = draw.array([9], extreme=True), fixed(draw.pick(0.0, -0.0, 1, -1, np.inf), np.float32)
+    return Case(draw.pick("Add", "Sub", "Div", "Div", "Max", "Min"), *draw.pick((x, constant), (constant, x)))
+
+
 def remainder(draw):
     divisor = np.float32([draw.pick(41, 0.1, 360, 2 * np.pi, -7)])
     return Case("Mod", draw.array([40]), draw.weight(divisor), fmod=1)

@@ -143,6 +143,13 @@ def test_an_output_that_is_the_input_is_written(device):
             "MaxPool",
         ),
         ("numpy:cpu", "(float[1, 1, 6] x) => (y, i) { y, i = MaxPool<kernel_shape = [3]>(x) }", "MaxPool"),
+        (OPENVINO, "(uint8[1, 1, 6] x) => (y, i) { y, i = MaxPool<kernel_shape = [3]>(x) }", "MaxPool"),
+        (
+            "numpy:cpu",
+            "(float[1, 1, 7] x) => (y) { y = AveragePool<kernel_shape = [3], strides = [2], pads = [0, 1], "
+            "ceil_mode = 1, count_include_pad = 1>(x) }",
+            "AveragePool",
+        ),
         ("openvino:npu", "(int32[4] x) => (y) { y = Equal(x, odd) }", "Equal"),
     ],
 )
@@ -197,6 +204,7 @@ def test_huge_values_saturate_when_quantised_in_blocks(device):
         ("random/softmax", 144),  # Empty rows.
         ("random/pad", 108),  # Wrapping with negative pads.
         ("random/reduce", 136),  # ReduceLogSumExp.
+        ("random/counted_range", 111),  # A step that is rounded.
     ],
 )
 def test_webgpu_is_refused_what_it_gets_wrong(family, seed):
@@ -235,3 +243,20 @@ def test_an_absent_bound_clips_infinity(device, gpu):
     for bounds, right in (("k", [0.3, 0.3, largest]), ('"", k', [-largest, 0, 0.3])):
         model = parse(f"(float[3] x) => (y) {{ y = Clip(x, {bounds}) }}", k=CONSTANTS["k"])
         np.testing.assert_array_equal(prepare(device, model)(x)[0], np.float32(right))
+
+
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+def test_a_constant_divisor_of_zero_gives_infinities(zero, gpu):
+    x, model = np.float32([-2, 0, 3]), parse("(float[3] x) => (y) { y = Div(x, z) }", z=np.float32(zero))
+    np.testing.assert_array_equal(prepare("wgpu:0", model)(x)[0], prepare(REFERENCE, model)(x)[0])
+
+
+def test_an_integer_products_bias_is_not_scaled_by_row():
+    text = """(float[3, 2] x) => (y) {
+        q, s, z = DynamicQuantizeLinear(x) i = MatMulInteger(q, w, z, none) f = Cast<to = 1>(i)
+        k = Mul(s, rows) m = Mul(f, k) y = Add(m, bias)
+    }"""
+    floats = {"rows": np.float32([[1], [2], [3]]), "bias": np.ones(3, np.float32)}
+    model = parse(text, w=np.ones((2, 3), np.int8), none=np.int8(0), **floats)
+    (y,) = prepare(REFERENCE, model)(np.ones((3, 2), np.float32))
+    np.testing.assert_allclose(y, [[3] * 3, [5] * 3, [7] * 3], 1e-6)

@@ -38,13 +38,14 @@ EXACT = names("""
 ROUNDED_ONCE = names("Add Sub Mul Div Sqrt Reciprocal Shrink")
 # ONNX defines these by arithmetic in the model's own type.
 IN_OWN_TYPE = names("""
-    BitCast Cast CastLike DequantizeLinear DynamicQuantizeLinear NonMaxSuppression QLinearConv QLinearMatMul
-    QuantizeLinear Range
+    BitCast Cast CastLike Clip DequantizeLinear DynamicQuantizeLinear NonMaxSuppression QLinearConv
+    QLinearMatMul QuantizeLinear Range
 """)
 # Accurate to a few roundings of 1, or of their argument, and not of a result that is nearly zero.
-LEVEL_OFF = names(
-    "Celu Elu Erf HardSigmoid Selu Sigmoid Softplus Tanh LogSoftmax Softmax CausalConvWithState"
-)
+LEVEL_OFF = names("""
+    Celu Elu Erf HardSigmoid Selu Sigmoid Softplus Tanh LogSoftmax Softmax SoftmaxCrossEntropyLoss
+    CausalConvWithState
+""")
 GATED = names("BiasGelu FastGelu GeGLU Gelu HardSwish Mish QuickGelu SwiGLU Swish")
 # Except where the small result is what the model is after.
 TAILS = names("Sigmoid Softplus Softmax Tanh Erf Elu Celu Selu")
@@ -132,8 +133,7 @@ class Truth:
         for operation in self.model.operations:
             if operation.op_type == "Clip" and any(values[x].ndim for x in operation.inputs[1:] if x):
                 raise NoTruth("a bound must be a scalar")
-            if operation.op_type == "LogSoftmax" and (values[operation.inputs[0]] == np.inf).any():
-                raise NoTruth("it subtracts infinity from infinity")
+            self._check_operands(operation.op_type, [values.get(name) for name in operation.inputs])
             if is_random(operation, self.model):
                 raise NoTruth("it draws random numbers")
             floats = [values[name] for name in operation.reads if is_float(values[name])]
@@ -146,6 +146,19 @@ class Truth:
                 limits = np.iinfo(result.dtype)
                 if not ((source >= limits.min) & (source.astype(float) < limits.max)).all():
                     raise NoTruth("a cast out of range is not defined")
+
+    def _check_operands(self, op_type, inputs):
+        if op_type == "LogSoftmax" and (inputs[0] == np.inf).any():
+            raise NoTruth("it subtracts infinity from infinity")
+        if op_type == "Pow" and is_float(exponent := inputs[1]):
+            becomes_whole = (exponent % 1 != 0) & (exponent.astype(self._precision) % 1 == 0)
+            if (becomes_whole & (inputs[0] < 0)).any():
+                raise NoTruth("on this device the exponent is a whole number")
+        # Disturbing the bias moves all keys alike, so it does not show how a rounding parts their scores.
+        if op_type == "MultiHeadAttention" and any(
+            is_float(x) and np.abs(x).max() > 1e3 for x in inputs[3:4]
+        ):
+            raise NoTruth("a rounding of such large scores decides the weights")
 
     def _run(self, feeds, random, sign):
         values = {**self.model.constants, **feeds}

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from trivium.graph.model import Model, Operation
+from trivium.graph.passes import exact
 from trivium.graph.symbolic.expressions import evaluate
 from trivium.graph.symbolic.inference import infer_sizes
 from trivium.providers.refusal import RefusedValuesError
@@ -32,6 +33,8 @@ def _fault(model: Model, operation: Operation) -> str | None:
             return "with negative pads, it wraps around to elements that were cut off"
         case "Pow":
             return _power_fault(model, operation)
+        case "Range" if exact.has_rounded_step(model, operation):
+            return "it counts the steps differently where the last one is within a rounding of the limit"
         case "ReduceLogSumExp":
             return "its exponentials overflow"
         case name if name in _COMPOUND_REDUCTIONS and get("noop_with_empty_axes"):

@@ -156,11 +156,18 @@ def apply(operator: str, *arguments: ValueLike, dtype: Any = None) -> Value:
     values = tuple(each if isinstance(each, Value) else constant(each, like) for each in arguments)
     if operator == "where" and values[0].operator == "constant":
         return values[1] if values[0].number else values[2]
+    if operator in ("div", "div_exact") and like.kind == "f" and _is_zero(values[1]):
+        # A driver may fold a division by a literal zero to anything.
+        return values[0] * np.copysign(np.inf, values[1].number)
     if operator in ("and", "or") and like == BOOL:
         for known, other in (values, values[::-1]):
             if known.operator == "constant":
                 return other if bool(known.number) == (operator == "and") else known
     return Value.intern(operator, values, None, dtype=like if dtype is None else np.dtype(dtype))
+
+
+def _is_zero(value: Value) -> bool:
+    return value.operator == "constant" and value.number == 0
 
 
 def where(condition: Value, chosen: ValueLike, otherwise: ValueLike) -> Value:

@@ -100,6 +100,10 @@ x = np.float32([1e-9, -2e-4, 0.24, 0.26, 3])
 np.testing.assert_allclose(run("(float[5] x) => (y) { y = Tanh(x) }")(x)[0], np.tanh(x), 2e-6)
 root = run("(float[2] x) => (y) { y = Pow(x, e) }", e=np.float32(-0.5))
 np.testing.assert_allclose(root(np.float32([0, 4]))[0], [np.inf, 0.5], 1e-6)
+skip = "(float[1, 2, 64] x) => (y) { y = com.microsoft.SkipLayerNormalization(x, x, ones) }"
+x = normal(1, 2, 64) + 1000
+standard = (x - x.mean(-1, float, keepdims=True)) / x.std(-1, float, keepdims=True)
+np.testing.assert_allclose(run(skip, ones=np.ones(64, np.float32))(x)[0], standard, atol=1e-3)
 
 product = run("(float[2, n] a, float[n, 3] b) => (y) { y = MatMul(a, b) }")
 rest = run("(float[2, n] x) => (y) { s = Slice(x, one, end, one) y = Softmax(s) }", one=[1], end=[2**62])
