@@ -18,6 +18,12 @@ _RANDOM = frozenset(
 # The position of each dropout operator's `training_mode` input.
 _DROPOUTS = {"Dropout": 2, "BitmaskDropout": 2, "BiasDropout": 4, "BitmaskBiasDropout": 4}
 _MAY_BE_RANDOM = _RANDOM | _DROPOUTS.keys() | {"Sampling"}
+# The position of the input whose shape gives the window, where no attribute does.
+_WINDOWED = {
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool", "QLinearAveragePool"), 0),
+    **dict.fromkeys(("Conv", "ConvInteger", "ConvTranspose", "FusedConv"), 1),
+    "QLinearConv": 3,
+}
 
 
 @lru_cache(maxsize=4096)
@@ -66,25 +72,22 @@ def least_auto_padding(model: Model, operation: Operation) -> int:
     from -2 down, onnxruntime skips the first elements, and other engines do not.
     """
     get = operation.attributes.get
-    if not get("auto_pad", "").startswith("SAME") or not (strides := get("strides")):
+    if operation.op_type not in _WINDOWED or not get("auto_pad", "").startswith("SAME"):
         return 0
+    strides = get("strides", ())
     unknown = (None,) * len(strides)
-    sizes = (model.types[operation.inputs[0]].shape or ())[-len(strides) :] or unknown
-    kernel = get("kernel_shape")
-    if kernel is None:
-        weights = operation.inputs[3 if operation.op_type == "QLinearConv" else 1]
-        kernel = (model.types[weights].shape or ())[2:] or unknown
+
+    def spatial(position: int) -> tuple[int | str | None, ...]:
+        return (model.types[operation.inputs[position]].shape or ())[2:] or unknown
+
+    sizes = unknown if operation.op_type == "ConvTranspose" else spatial(0)
+    kernel = get("kernel_shape") or spatial(_WINDOWED[operation.op_type])
+    dilations = get("dilations") or [1] * len(strides)
     least = 0
-    for size, taps, stride, dilation in zip(
-        sizes, kernel, strides, get("dilations") or [1] * len(strides), strict=True
-    ):
+    for size, taps, stride, dilation in zip(sizes, kernel, strides, dilations, strict=False):
         reach = (taps - 1) * dilation + 1 if isinstance(taps, int) else 1
-        last = (
-            (size - 1) % stride + 1
-            if isinstance(size, int) and operation.op_type != "ConvTranspose"
-            else stride
-        )
-        least = min(least, reach - last)
+        left_for_last = (size - 1) % stride + 1 if isinstance(size, int) and stride > 0 else stride
+        least = min(least, reach - left_for_last)
     return least
 
 
