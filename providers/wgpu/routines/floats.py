@@ -220,7 +220,8 @@ fn float_pow(x: f32, y: f32) -> f32 {
   let whole = floor(y) == y;
   if x < 0.0 && !whole && float_is_finite(x) { return float_nan(); }
   var size = 1.0;
-  if float_magnitude(x) == 0u || float_is_inf(x) || float_is_inf(y) {
+  // A driver may reorder products, so that a huge exponent overflows before it meets the logarithm of 1.
+  if abs(x) == 1.0 || float_magnitude(x) == 0u || float_is_inf(x) || float_is_inf(y) {
     size = select(select(0.0, float_inf(), (abs(x) > 1.0) == (y > 0.0)), 1.0, abs(x) == 1.0);
   } else if whole && abs(y) < 32.0 {
     let n = u32(abs(y));
