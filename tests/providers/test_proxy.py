@@ -90,7 +90,9 @@ def test_buffers_keep_their_order_their_checks_and_a_bound_on_memory():
         memory.upload(array[1:], buffer)
     provider.compile(device, LAYER, Settings(), Effort()).remember(store, "key")
     assert len(store.entries) == 1
-    assert provider.time_operations(device, LAYER, Settings(), [normal(4, 32), normal(32)])
+    # The engine counts whole microseconds, and a fast CPU needs less than one for the small layer.
+    large = parse("(float[256, 256] x) => (y) { y = MatMul(x, w) }", w=normal(256, 256))
+    assert provider.time_operations(device, large, Settings(), [normal(256, 256)])
 
     buffer.child.stop()
     executable = provider.compile(device, LAYER, Settings(), Effort())
