@@ -43,8 +43,16 @@ def series_near_zero(draft: Draft) -> str:
 
 def inverse_power(draft: Draft) -> str:
     """Pow to a constant, negative exponent, infinite where the base is zero."""
-    x, exponent = draft.inputs
-    return draft.add("Reciprocal", draft.add("Pow", x, np.asarray(-draft.model.constants[exponent])))
+    x, exponent = draft.inputs[0], draft.model.constants[draft.inputs[1]]
+    power = draft.add("Pow", x, np.asarray(-exponent))
+    # An engine takes a square root for the power of one half, and the root of -0 is -0.
+    return draft.add("Reciprocal", draft.add("Abs", power) if np.all(exponent % 1) else power)
+
+
+def levelled_gate(draft: Draft) -> str:
+    """An activation such as Gelu, which equals a large input, even where its own formula overflows."""
+    x, own = draft.inputs[0], draft.add_like(draft.operation, draft.inputs)
+    return draft.add("Where", draft.add("Greater", x, draft.number(1e4)), x, own)
 
 
 def exponential_unit(draft: Draft) -> str:
@@ -192,6 +200,13 @@ def hidden_dividend(draft: Draft) -> str:
 def shielded(draft: Draft) -> str:
     """The operation, then one that changes nothing and that no engine moves a constant across."""
     return draft.add("PRelu", draft.add_like(draft.operation, draft.inputs), draft.number(1))
+
+
+def shielded_both_ways(draft: Draft) -> str:
+    """As `shielded`, with the computed operands too, so that it cannot end a fused pattern either."""
+    add, one, constants = draft.add, draft.number(1), draft.model.constants
+    inputs = [name if name in constants else add("PRelu", name, one) for name in draft.inputs]
+    return add("PRelu", draft.add_like(draft.operation, inputs), one)
 
 
 def raises_rank(model: Model, operation: Operation) -> bool:

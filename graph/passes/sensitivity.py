@@ -91,6 +91,11 @@ def ahead_of_steps(
     return found
 
 
+def ahead_of_layers(model: Model) -> set[str]:
+    """The floats that follow from the inputs with no layer between, and so may be as extreme as they are."""
+    return _unrounded(model)[0]
+
+
 def _unrounded(model: Model) -> tuple[set[str], set[str]]:
     """The floats that follow from the inputs' contents with no layer between: any, and whole numbers."""
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from trivium.graph.model import Model, Operation
 from trivium.graph.passes import exact, forms, rewrite
-from trivium.graph.passes.sensitivity import constant_size, decisive, magnified
+from trivium.graph.passes.sensitivity import ahead_of_layers, constant_size, decisive, magnified
 from trivium.providers.openvino import engine
 
 # OpenVINO turns (x - c) * k into x * k - c * k, and merges two additions. That is out by a rounding of c.
@@ -38,7 +38,7 @@ def without_exact_form(model: Model) -> dict[str, str]:
 
 def _rules(model: Model) -> dict[str, forms.Rule]:
     small, deciding, quotients = magnified(model), decisive(model), _exact_quotients(model)
-    rules: dict[str, forms.Rule] = {}
+    raw, rules = ahead_of_layers(model), dict[str, forms.Rule]()
     for operation in model.operations:
         result = operation.writes[0] if operation.writes else ""
         if operation.domain or getattr(model.types.get(result), "dtype", None) not in ("float32", "float16"):
@@ -58,13 +58,18 @@ def _rules(model: Model) -> dict[str, forms.Rule]:
             case "ReduceMax" | "ReduceMin" if readers != {"Sub"} or result in model.outputs:
                 rules[operation.name] = exact.extreme
             # Its own multiplies by a mask, which turns an infinity into a NaN.
-            case "ThresholdedRelu":
+            case "Shrink" | "ThresholdedRelu":
                 rules[operation.name] = forms.function_body
+            # With AVX-512 it does so too. Behind a layer an infinity is lost anyway, and fusing matters.
+            case "Gelu" if operation.inputs[0] in raw:
+                rules[operation.name] = exact.levelled_gate
+            case "Pow" if _may_invert_root_of_minus_zero(model, operation):
+                rules[operation.name] = exact.inverse_power
             # Fused into the layer before it, a division swaps its operands.
             case "Div" if operation.inputs[0] in model.constants and operation.inputs[1] in model.producers:
                 rules[operation.name] = exact.hidden_dividend
             case "Add" | "Mul" | "Div" if _invites_loose_fusion(model, operation, readers):
-                rules[operation.name] = exact.shielded
+                rules[operation.name] = exact.shielded_both_ways
             case "Div" if result in quotients and _has_rounded_reciprocal(model, operation):
                 rules[operation.name] = exact.true_quotient
             case "Add" | "Sub" if readers & _ABSORBS_OFFSETS:
@@ -86,6 +91,13 @@ def _invites_loose_fusion(model: Model, operation: Operation, readers: set[str])
         sources = {model.producers[name].op_type for name in operation.reads if name in model.producers}
         return "Log" in readers and "Exp" in sources and abs(value - 1) < _MATCHED_WITHIN
     return any(1e-5 * constant < abs(value - constant) < _MATCHED_WITHIN for constant in _FUSED_CONSTANTS)
+
+
+def _may_invert_root_of_minus_zero(model: Model, power: Operation) -> bool:
+    """A normalisation adds its epsilon first, so it stays as the engine's fusions expect it."""
+    base, exponent = model.producers.get(power.inputs[0]), model.constants.get(power.inputs[1], 0)
+    has_epsilon = base is not None and base.op_type == "Add" and constant_size(model, base) > 0
+    return bool(np.all(exponent == -0.5)) and not has_epsilon
 
 
 def _exact_quotients(model: Model) -> set[str]:

@@ -34,7 +34,7 @@ TRUSTED = {
     | _names("""
         Acos Acosh AffineGrid Asin Asinh Atan Atanh Attention BitwiseAnd BitwiseNot BitwiseOr BitwiseXor
         CastLike Celu CenterCropPad Col2Im Compress ConstantOfShape ConvInteger Cosh CumSum DeformConv Dropout
-        Einsum EyeLike GatherElements GatherND GlobalLpPool GridSample Hardmax IsInf LpNormalization LpPool
+        Einsum EyeLike GatherElements GatherND GlobalLpPool GridSample IsInf LpNormalization LpPool
         LRN MatMulInteger Mean MeanVarianceNormalization Mod NonZero OneHot QLinearConv QLinearMatMul
         RandomNormal RandomNormalLike RandomUniform RandomUniformLike Range ReduceL1 ReduceLogSum
         ReduceLogSumExp ReduceProd ReduceSumSquare ReverseSequence RNN RoiAlign RotaryEmbedding Round Scatter
@@ -51,6 +51,7 @@ _WRONG = {
     "DFT": "OpenVINO ignores the axis input of DFT",
     "DynamicQuantizeLinear": "OpenVINO rounds it differently, and gives an all-zero input a scale of zero",
     "HammingWindow": "OpenVINO uses other coefficients",
+    "Hardmax": "among equal values, OpenVINO may mark another than the first",
     "NonMaxSuppression": "OpenVINO also suppresses a box whose overlap equals the threshold",
     "Unique": "OpenVINO returns the values in another order",
     **dict.fromkeys(

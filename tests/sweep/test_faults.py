@@ -32,6 +32,9 @@ CONSTANTS = {
     "two": np.float32(2),
     "ones": np.ones(6, np.float32),
     "three": np.float32(3),
+    "six": np.float32(6),
+    "nearly_a_sixth": np.float32(0.1666),
+    "minus_half": np.float32(-0.5),
 }
 
 
@@ -55,6 +58,18 @@ EXACT_ON_BOTH = {
         "h = Mul(x, half) m = Mul(x, near) e = Erf(m) a = Add(e, one) y = Mul(h, a)",
         np.float32([-1, -0.5, 1]),
         lambda x: x / 2 * (1 + erf(0.7069 * x)),
+    ),
+    "nearly hard sigmoid": (
+        "a = Add(x, three) r = Relu(a) m = Min(r, six) y = Mul(m, nearly_a_sixth)",
+        np.float32([-4, 0, 4]),
+        lambda x: np.clip(x + 3, 0, 6) * 0.1666,
+    ),
+    "gelu of huge values": ("y = Gelu(x)", np.float32([0, 1e30, np.inf]), lambda x: x),
+    "shrink of infinities": ("y = Shrink(x)", np.float32([-np.inf, 0, np.inf]), lambda x: x),
+    "inverse root of zero": (
+        "y = Pow(x, minus_half)",
+        np.float32([-0.0, 0, 4]),
+        lambda x: [np.inf, np.inf, 0.5],
     ),
     "short vector": ("y = LpNormalization(x)", MULTIPLES * 1e-9, lambda x: x / np.linalg.norm(x)),
     "zero vector": ("y = LpNormalization<p = 1>(x)", 0 * TAIL, lambda x: x),
@@ -121,6 +136,7 @@ def test_an_output_that_is_the_input_is_written(device):
 @pytest.mark.parametrize(
     ("device", "text", "refused"),
     [
+        (OPENVINO, "(float[4] x) => (y) { y = Hardmax(x) }", "Hardmax"),
         (OPENVINO, "(float[4] x) => (y) { y = Mod<fmod = 1>(x, d) }", "Mod"),
         (OPENVINO, "(float[4] x, float v) => (y) { y = Pad(x, pads, v) }", "Pad"),
         (OPENVINO, "(float[4] x, int64[1] a) => (y) { y = Slice(x, first, flat, a) }", "Slice"),
@@ -245,9 +261,11 @@ def test_an_absent_bound_clips_infinity(device, gpu):
         np.testing.assert_array_equal(prepare(device, model)(x)[0], np.float32(right))
 
 
+@pytest.mark.parametrize("operands", ["x, z", "z, x"])
 @pytest.mark.parametrize("zero", [0.0, -0.0])
-def test_a_constant_divisor_of_zero_gives_infinities(zero, gpu):
-    x, model = np.float32([-2, 0, 3]), parse("(float[3] x) => (y) { y = Div(x, z) }", z=np.float32(zero))
+def test_a_division_with_a_constant_zero_keeps_its_infinities_and_nans(zero, operands, gpu):
+    x = np.float32([-2, 0, 3, np.inf, np.nan])
+    model = parse(f"(float[5] x) => (y) {{ y = Div({operands}) }}", z=np.float32(zero))
     np.testing.assert_array_equal(prepare("wgpu:0", model)(x)[0], prepare(REFERENCE, model)(x)[0])
 
 

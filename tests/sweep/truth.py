@@ -110,9 +110,9 @@ class Truth:
             plays = [np.zeros(value.shape) for value in exact]
             steps = [name for x in self.model.operations if is_step(self.model, x) for name in x.writes]
             has_jumped = False
-            # Two jumps can cancel in each of a few runs. More runs tell them apart, and get no margin.
+            # Large moves can cancel in each of a few runs. More runs tell them apart, and get no margin.
             for seed in range(_PAIRS_AT_A_STEP):
-                if seed >= _PAIRS and not has_jumped:
+                if seed >= _PAIRS and not (has_jumped or any(map(_is_mostly_rounding, exact, plays))):
                     break
                 margin = _SPREADS if seed < _PAIRS else 1
                 for sign in (1, -1):
@@ -148,7 +148,7 @@ class Truth:
                     raise NoTruth("a cast out of range is not defined")
 
     def _check_operands(self, op_type, inputs):
-        if op_type == "LogSoftmax" and (inputs[0] == np.inf).any():
+        if op_type in ("LogSoftmax", "Softmax", "SoftmaxCrossEntropyLoss") and (inputs[0] == np.inf).any():
             raise NoTruth("it subtracts infinity from infinity")
         if op_type == "Pow" and is_float(exponent := inputs[1]):
             becomes_whole = (exponent % 1 != 0) & (exponent.astype(self._precision) % 1 == 0)
@@ -233,6 +233,10 @@ class Truth:
         if op_type in GATED:
             return size + sum(np.abs(x) for x in inputs)
         return size
+
+
+def _is_mostly_rounding(value, play):
+    return is_float(value) and play.max(initial=0) > 0.1 * np.abs(value).max(initial=0)
 
 
 def _is_judged_by_parts(operation, form):

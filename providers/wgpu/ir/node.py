@@ -156,9 +156,12 @@ def apply(operator: str, *arguments: ValueLike, dtype: Any = None) -> Value:
     values = tuple(each if isinstance(each, Value) else constant(each, like) for each in arguments)
     if operator == "where" and values[0].operator == "constant":
         return values[1] if values[0].number else values[2]
-    if operator in ("div", "div_exact") and like.kind == "f" and _is_zero(values[1]):
-        # A driver may fold a division by a literal zero to anything.
-        return values[0] * np.copysign(np.inf, values[1].number)
+    if operator in ("div", "div_exact") and like.kind == "f":
+        # A driver may fold a division by a literal zero to anything, and one of a literal zero to zero.
+        if _is_zero(values[1]):
+            return values[0] * np.copysign(np.inf, values[1].number)
+        if _is_zero(values[0]):
+            return where(apply("abs", values[1]) > 0, values[0], np.nan)
     if operator in ("and", "or") and like == BOOL:
         for known, other in (values, values[::-1]):
             if known.operator == "constant":
