@@ -24,7 +24,7 @@ def prepare(model: Model, operation: Operation) -> Callable[[Sequence[Any]], Seq
     """A function from `operation.reads` to `operation.writes`. Raises the evaluator's exceptions."""
     alone = dataclasses.replace(isolate(model, [operation]), inputs=operation.reads, constants={})
     custom = [_as_class(operator) for operator in model.custom_operators.values() if operator.function]
-    corrected = [Optional, *(_OLD_SOFTMAXES if model.opsets.get("", 13) < 13 else ())]
+    corrected = [Optional, GroupNormalization, *(_OLD_SOFTMAXES if model.opsets.get("", 13) < 13 else ())]
     evaluator = ReferenceEvaluator(to_proto(alone), new_ops=[*custom, *corrected])
     # Some of the evaluator's operators keep state on themselves during a run.
     lock = threading.Lock()
@@ -68,6 +68,19 @@ class Optional(OpRun):
 
     def _check_and_fix_outputs(self, res: tuple[Any, ...]) -> tuple[Any, ...]:
         return res
+
+
+class GroupNormalization(OpRun):
+    """The evaluator's own takes the variance as a difference of squares, which a large mean swamps."""
+
+    def _run(self, x: Any, scale: Any, bias: Any, **attributes: Any) -> tuple[np.ndarray]:
+        if not x.size:
+            return (x,)
+        groups = x.reshape(len(x), attributes["num_groups"], -1).astype(np.float64)
+        spread = np.sqrt(groups.var(-1, keepdims=True) + attributes["epsilon"])
+        # There is a scale for each group before opset 21, and one for each channel since.
+        rows = ((groups - groups.mean(-1, keepdims=True)) / spread).reshape(len(x), len(scale), -1)
+        return ((rows * scale[:, None] + bias[:, None]).reshape(x.shape).astype(x.dtype),)
 
 
 def _on_rows(op_type: str, function: Callable[[np.ndarray], np.ndarray]) -> type[OpRun]:

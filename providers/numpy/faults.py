@@ -5,6 +5,8 @@ from __future__ import annotations
 from trivium.graph.model import Model, Operation
 from trivium.graph.operators import least_auto_padding
 
+_SYMMETRIC = "half_pixel_symmetric"
+
 
 def known_fault(model: Model, operation: Operation) -> str | None:
     def given(position: int) -> bool:
@@ -30,10 +32,15 @@ def known_fault(model: Model, operation: Operation) -> str | None:
             return "onnx's evaluator miscounts padded windows with ceil_mode"
         case "MaxPool" if get("auto_pad") == "SAME_LOWER" and max(get("strides", [1])) > 1:
             return "onnx's evaluator drops the last window with SAME_LOWER and strides"
-        case "MaxPool" if any(operation.outputs[1:]) and {*get("strides", ()), *get("dilations", ())} <= {1}:
-            return "onnx's evaluator gives wrong indices where every stride is 1"
-        case "AveragePool" if get("ceil_mode") and get("count_include_pad") and any(get("pads", ())):
+        case "MaxPool" if {*get("strides", ()), *get("dilations", ())} <= {1}:
+            if any(operation.outputs[1:]) or len(set(get("pads", ()))) > 1:
+                return "where every stride is 1, onnx's evaluator gives wrong indices and mixes up the pads"
+        case "AveragePool" if get("ceil_mode") and get("count_include_pad"):
             return "onnx's evaluator counts what a last window has beyond the padding"
+        case "LpPool" if get("ceil_mode"):
+            return "onnx's evaluator shifts the windows with ceil_mode"
+        case "Resize" if get("exclude_outside") and get("coordinate_transformation_mode") == _SYMMETRIC:
+            return "onnx's evaluator can lose every weight of a symmetric position"
         case "BatchNormalization" if model.opsets[""] < 14:
             return "onnx's evaluator updates the statistics as in training before opset 14"
         case "GridSample" if "cubic" in get("mode", "") and get("padding_mode", "zeros") != "zeros":

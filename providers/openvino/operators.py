@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from trivium.graph.model import Model, Operation
+from trivium.graph.model import Model, Operation, ValueType
 from trivium.graph.operators import may_skip_first_elements
 from trivium.graph.passes import exact
 from trivium.providers.handover import too_new
@@ -199,6 +199,8 @@ def _known_fault(model: Model, operation: Operation, fed: Collection[str]) -> st
             return "OpenVINO has no training mode"
         case "LSTM" | "GRU" | "RNN" if given(7) or get("input_forget"):
             return "OpenVINO ignores peepholes and coupled gates"
+        case "LSTM" | "GRU" | "RNN" if given(4) and not model.types[given(0)].is_static:
+            return "with open sizes, OpenVINO ignores sequence lengths"
         case "Pad" if given(1) in fed:
             return "negative pads can corrupt OpenVINO's memory, and these may be negative"
         case "RandomNormal" | "RandomNormalLike" | "RandomUniform" | "RandomUniformLike" if (
@@ -220,6 +222,8 @@ def _known_fault(model: Model, operation: Operation, fed: Collection[str]) -> st
             return "OpenVINO ignores the mode of SpaceToDepth"
         case "Tile" if given(1) not in model.constants:
             return "OpenVINO can leave the result unwritten unless the repeats are constant"
+        case "Tile" if _is_open_with_one_channel(model.types[given(0)]):
+            return "with open sizes and one channel, OpenVINO's Tile mistakes the order of the elements"
         case "TopK" if is_needed(1):
             return "OpenVINO orders equal values differently"
         case name if name.startswith("Reduce") and 0 in (model.types[given(0)].shape or ()):
@@ -238,7 +242,7 @@ def _rounds_ties_wrongly(model: Model, quantize: Operation) -> bool:
         return True
     if not zero_point:
         return False
-    return zero_point not in model.constants or bool(np.any(model.constants[zero_point].astype(int) % 2))
+    return zero_point not in model.constants or bool(np.any(model.constants[zero_point]))
 
 
 def _may_pick_another_pixel(model: Model, resize: Operation) -> bool:
@@ -257,6 +261,12 @@ def _may_pick_another_pixel(model: Model, resize: Operation) -> bool:
         scales = np.divide(after.sizes, before.sizes)
     is_even = scales.size and np.all((scales % 1 == 0) | (np.frexp(scales)[0] == 0.5))
     return transform == "align_corners" or not is_even
+
+
+def _is_open_with_one_channel(type: ValueType) -> bool:
+    """Then OpenVINO takes a layout with the channels last for the same as the plain one."""
+    shape = type.shape
+    return shape is None or (not type.is_static and len(shape) in (4, 5) and shape[1] in (1, None))
 
 
 def _may_start_outside(pool: Operation) -> bool:

@@ -269,6 +269,54 @@ def test_a_division_with_a_constant_zero_keeps_its_infinities_and_nans(zero, ope
     np.testing.assert_array_equal(prepare("wgpu:0", model)(x)[0], prepare(REFERENCE, model)(x)[0])
 
 
+@pytest.mark.parametrize(("op_type", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+@pytest.mark.parametrize(("sizes", "is_refused"), [("5, 2", False), ("t, 2", True), ("5, n", True)])
+def test_sequence_lengths_are_honoured_or_refused(op_type, gates, sizes, is_refused):
+    node = f'y = {op_type}<hidden_size = 3>(x, w, r, "", lengths)'
+    weights = {"w": normal(1, 3 * gates, 4), "r": normal(1, 3 * gates, 3)}
+    model = parse(f"(float[{sizes}, 4] x, int32[2] lengths) => (y) {{ {node} }}", **weights)
+    assert (op_type in refusals(OPENVINO, model)) == is_refused
+    if not is_refused:
+        inputs = normal(5, 2, 4), np.int32([2, 5])
+        found, right = (prepare(device, model)(*inputs)[0] for device in (OPENVINO, REFERENCE))
+        np.testing.assert_allclose(found, right, atol=1e-5)
+
+
+def test_a_zero_point_that_would_round_a_near_tie_into_a_tie_is_refused():
+    text = "(float[2] x) => (y) { y = QuantizeLinear(x, two, zero) }"
+    assert "QuantizeLinear" in refusals(OPENVINO, parse(text, two=np.float32(2), zero=np.uint8(128)))
+
+
+def test_the_last_resort_normalises_a_group_with_a_large_mean():
+    text, x, right = EXACT_ON_BOTH["group with a large mean"]
+    (y,) = prepare("numpy:cpu", parse(f"(float[n] x) => (y) {{ {text} }}", 21, **CONSTANTS))(10 * x)
+    np.testing.assert_allclose(y, right(x.astype(float)), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "is_refused"), [("n, 1, h, w", True), ("4, 1, 3, 3", False), ("n, c, h, w", False)]
+)
+def test_a_tile_of_one_channel_is_right_or_refused(sizes, is_refused):
+    x, repeats = normal(4, 1, 3, 3), np.array([3, 2, 1, 2])
+    model = parse(f"(float[{sizes}] x) => (y) {{ y = Tile(x, repeats) }}", repeats=repeats)
+    assert ("Tile" in refusals(OPENVINO, model)) == is_refused
+    if not is_refused:
+        np.testing.assert_array_equal(prepare(OPENVINO, model)(x)[0], np.tile(x, repeats))
+
+
+@pytest.mark.parametrize(
+    ("family", "seed"),
+    [
+        ("random/max_pool", 494),  # Uneven pads, with strides of 1.
+        ("random/other_pools", 491),  # LpPool with ceil_mode.
+        ("random/other_pools", 690),  # A last window that is cut short.
+        ("random/resize", 615),  # A symmetric position just under zero.
+    ],
+)
+def test_the_last_resort_is_refused_what_it_gets_wrong(family, seed):
+    assert len(refusals("numpy:cpu", load(families()[family](seed).proto))) == 1
+
+
 def test_an_integer_products_bias_is_not_scaled_by_row():
     text = """(float[3, 2] x) => (y) {
         q, s, z = DynamicQuantizeLinear(x) i = MatMulInteger(q, w, z, none) f = Cast<to = 1>(i)
