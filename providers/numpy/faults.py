@@ -36,7 +36,9 @@ def known_fault(model: Model, operation: Operation) -> str | None:
             if any(operation.outputs[1:]) or len(set(get("pads", ()))) > 1:
                 return "where every stride is 1, onnx's evaluator gives wrong indices and mixes up the pads"
         case "AveragePool" if get("ceil_mode") and get("count_include_pad"):
-            return "onnx's evaluator counts what a last window has beyond the padding"
+            # Of a dilated window with no pads, onnx's own node test asks for just that.
+            if any(get("pads", ())) or max(get("dilations", [1])) == 1:
+                return "onnx's evaluator counts what a last window has beyond the padding"
         case "LpPool" if get("ceil_mode"):
             return "onnx's evaluator shifts the windows with ceil_mode"
         case "Resize" if get("exclude_outside") and get("coordinate_transformation_mode") == _SYMMETRIC:

@@ -213,6 +213,7 @@ def test_huge_values_saturate_when_quantised_in_blocks(device):
     ("family", "seed"),
     [
         ("random/group_query_attention", 1),  # A softcap.
+        ("random/spread", 5),  # A group with a large mean.
         ("random/resize", 9),  # A tie between symmetric positions.
         ("random/power", 103),  # Integers.
         ("random/gemm", 114),  # A scalar bias.

@@ -25,6 +25,8 @@ def _fault(model: Model, operation: Operation) -> str | None:
     match operation.op_type:
         case "Gemm" if any(name and model.types[name].shape == () for name in operation.inputs[2:]):
             return "a scalar bias can end the process"
+        case "GroupNormalization":
+            return "it takes the variance as a difference of squares, which a large mean swamps"
         case "GroupQueryAttention" if get("softcap"):
             return "it leaves out the softcap"
         case "MatMul" | "Softmax" if _summed_size(model, operation) == 0:
