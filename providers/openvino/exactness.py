@@ -38,7 +38,8 @@ def without_exact_form(model: Model) -> dict[str, str]:
 
 def _rules(model: Model) -> dict[str, forms.Rule]:
     small, deciding, quotients = magnified(model), decisive(model), _exact_quotients(model)
-    raw, rules = ahead_of_layers(model), dict[str, forms.Rule]()
+    raw = ahead_of_layers(model) if any(each.op_type == "Gelu" for each in model.operations) else ()
+    rules: dict[str, forms.Rule] = {}
     for operation in model.operations:
         result = operation.writes[0] if operation.writes else ""
         if operation.domain or getattr(model.types.get(result), "dtype", None) not in ("float32", "float16"):
@@ -60,7 +61,7 @@ def _rules(model: Model) -> dict[str, forms.Rule]:
             # Its own multiplies by a mask, which turns an infinity into a NaN.
             case "Shrink" | "ThresholdedRelu":
                 rules[operation.name] = forms.function_body
-            # With AVX-512 it does so too. Behind a layer an infinity is lost anyway, and fusing matters.
+            # With AVX-512, infinity gives NaN. Behind a layer an infinity is lost anyway, and fusing matters.
             case "Gelu" if operation.inputs[0] in raw:
                 rules[operation.name] = exact.levelled_gate
             case "Pow" if _may_invert_root_of_minus_zero(model, operation):
